@@ -1,0 +1,3 @@
+//! The `gpuprof` command.
+
+fn main() {}

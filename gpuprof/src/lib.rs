@@ -1,0 +1,16 @@
+//! Profile a program's own NVIDIA GPU work.
+
+pub mod callbacks;
+mod claim;
+pub mod counters;
+mod device;
+pub mod diagnosis;
+pub mod doctor;
+mod error;
+mod load;
+pub mod trace;
+#[cfg(feature = "tracing")]
+pub mod tracing;
+pub mod watch;
+
+pub use error::{Error, Result};

@@ -1,0 +1,1 @@
+//! Scopes from `tracing` spans.
