@@ -1,3 +1,5 @@
 //! The `gpuprof` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    gpuprof_cli::main()
+}

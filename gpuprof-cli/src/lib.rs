@@ -1,0 +1,51 @@
+//! The `gpuprof` command: diagnose, monitor and profile NVIDIA GPUs.
+
+mod dmon;
+mod metrics;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use anstyle::AnsiColor;
+use clap::{Parser, Subcommand};
+use gpuprof::Error;
+
+/// Diagnose, monitor and profile NVIDIA GPUs.
+#[derive(Debug, Parser)]
+#[command(name = "gpuprof", version)]
+#[command(after_help = "Exit status: 0 fine, 1 other failure, 2 usage, 3 permission, 4 conflict.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print DCGM fields at an interval, as `dcgmi dmon` does.
+    Dmon(dmon::Args),
+    /// List a GPU's hardware metrics, or count the passes that a set of them takes.
+    Metrics(metrics::Args),
+}
+
+/// Runs the command that this process's arguments name, and returns its exit status.
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Dmon(args) => dmon::run(args),
+        Command::Metrics(args) => metrics::run(args),
+    };
+    match outcome {
+        Ok(status) => status,
+        // The reader has seen enough, as in `gpuprof metrics | head`.
+        Err(Error::Io { source, .. }) if source.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            let style = AnsiColor::Red.on_default().bold();
+            let _ = writeln!(anstream::stderr(), "{style}error:{style:#} {error}");
+            ExitCode::from(error.exit_status())
+        }
+    }
+}
+
+/// The error for a failed write to standard output.
+fn stdout_error(source: std::io::Error) -> Error {
+    Error::Io { path: "standard output".into(), source }
+}

@@ -1,0 +1,3 @@
+//! Tests of `gpuprof metrics`.
+
+fn main() {}
