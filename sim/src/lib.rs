@@ -1,1 +1,28 @@
-//! The simulated GPU node.
+//! A simulated GPU node, and the harness that runs each test on it or on a real GPU.
+//!
+//! ```no_run
+//! use sim::{Cupti, Node, Test};
+//!
+//! fn main() -> std::process::ExitCode {
+//!     sim::main([
+//!         Test::new("adds_vectors", || assert!(sim::example("vector_add").status().unwrap().success()))
+//!             .cupti(Cupti::SIMULATED),
+//!         Test::new("is_refused", || assert!(!sim::example("callback_profiling").status().unwrap().success()))
+//!             .on([Node::denied()]),
+//!     ])
+//! }
+//! ```
+
+mod build;
+mod cache;
+pub mod control;
+pub mod engine;
+mod harness;
+mod node;
+mod process;
+pub mod wheels;
+
+pub use harness::{Test, ignore, main};
+pub use node::{Node, Running, simulated};
+pub use process::{Holder, cli, example, hold, role, root, unprivileged};
+pub use wheels::Cupti;

@@ -1,0 +1,1 @@
+//! A standalone DCGM host engine for tests.
