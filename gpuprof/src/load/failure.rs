@@ -65,6 +65,11 @@ impl Failure {
         Self { holder: Some(holder.to_owned()), ..Self::new(library, "start", Reason::InProcess) }
     }
 
+    /// CUPTI's threads do not survive a fork, so a child cannot use what its parent loaded.
+    pub(crate) fn forked() -> Self {
+        Self::in_process(Library::Cupti, "the process that this one was forked from")
+    }
+
     pub(crate) fn status(&self) -> Option<i32> {
         match self.reason {
             Reason::Status(status) => Some(status),
@@ -74,7 +79,7 @@ impl Failure {
 }
 
 static CALL_LOG: Lazy<Option<File>> = Lazy::new(|| {
-    let path = std::env::var_os("GPUPROF_CALL_LOG")?;
+    let path = super::variable("GPUPROF_CALL_LOG")?;
     File::options().create(true).append(true).open(path).ok()
 });
 
