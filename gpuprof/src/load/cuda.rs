@@ -3,7 +3,7 @@
 use once_cell::sync::OnceCell;
 
 use super::search::{not_loaded, open_driver};
-use super::{Failure, Found, Library, Loaded, call};
+use super::{Failure, Library, Loaded, call};
 
 pub(crate) type Cuda = Loaded<cupti_sys::Cuda>;
 
@@ -18,11 +18,6 @@ pub(crate) fn cuda() -> Result<&'static Cuda, Failure> {
         let _ = INITIALISED.set(());
     }
     Ok(cuda)
-}
-
-pub(crate) fn cuda_found() -> Option<Found> {
-    let cuda = uninitialised().ok()?;
-    Some(Found { path: cuda.path.clone(), version: Some(cuda.version).filter(|&version| version != 0) })
 }
 
 /// The driver's library. Its version is 0 where it gives none, as the toolkit's stub does.

@@ -1,13 +1,13 @@
 //! libcupti: which copy suits the driver, and when it is safe to call.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::OnceCell;
 
 use super::search::{Search, not_loaded, open};
-use super::{Failure, Found, Library, Loaded, call, cuda};
+use super::{Failure, Library, Loaded, call, cuda};
 
 pub(crate) type Cupti = Loaded<cupti_sys::Cupti>;
 
@@ -63,13 +63,13 @@ pub(crate) fn cupti_offline() -> Result<&'static Cupti, Failure> {
 }
 
 /// The copy in use, else the newest on disk, even if the driver is too old for it.
-pub(crate) fn cupti_found() -> Option<Found> {
-    if let Ok(cupti) = cupti_offline() {
-        return Some(Found { path: cupti.path.clone(), version: Some(cupti.version) });
+pub(super) fn seen() -> Option<(PathBuf, Option<u32>)> {
+    if let Some(cupti) = CUPTI.get() {
+        return Some((cupti.path.clone(), Some(cupti.version)));
     }
     let path = SEARCH.newest_file()?;
     let version = version_on_disk(&path).or((major(&path) >= 13).then(|| major(&path) * 10_000));
-    Some(Found { path, version })
+    Some((path, version))
 }
 
 /// Whether this process was forked after loading CUPTI. It must then make no CUPTI call, and take no lock that a thread

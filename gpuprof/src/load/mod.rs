@@ -4,26 +4,30 @@
 
 mod cuda;
 mod cupti;
+mod dcgm;
 mod failure;
 mod folders;
 mod nvml;
 mod search;
+mod seen;
 
 use std::ops::Deref;
 use std::path::PathBuf;
 
-pub(crate) use cuda::{Cuda, cuda, cuda_found};
-pub(crate) use cupti::{Cupti, cupti, cupti_found, cupti_offline, forked, load_nvperf};
+pub(crate) use cuda::{Cuda, cuda};
+pub(crate) use cupti::{Cupti, cupti, cupti_offline, forked, load_nvperf};
+pub(crate) use dcgm::{Dcgm, dcgm};
 pub use failure::Library;
 pub(crate) use failure::{Failure, Reason, check};
-pub(crate) use nvml::{checked as check_nvml, nvml, nvml_found};
+pub(crate) use nvml::{Nvml, nvml};
+pub(crate) use seen::{Seen, Version, seen};
 
 /// A library's function table, and where it came from.
 pub(crate) struct Loaded<T> {
     table: T,
     pub library: Library,
     pub path: PathBuf,
-    /// As the library numbers itself: 12040 for CUDA 12.4, 24 for CUPTI 12.6, 3 or 4 for DCGM.
+    /// As the library numbers itself: 12040 for CUDA 12.4, 24 for CUPTI 12.6, 3 or 4 for DCGM; 0 if unknown.
     pub version: u32,
 }
 
@@ -41,12 +45,33 @@ impl<T> std::fmt::Debug for Loaded<T> {
     }
 }
 
-/// What is known of a library on this host, whether or not it works.
-#[derive(Clone, Debug)]
-pub(crate) struct Found {
-    pub path: PathBuf,
-    /// As [`Loaded::version`].
-    pub version: Option<u32>,
+/// A library's status type, whose 0 is success.
+pub(crate) trait Status {
+    fn code(self) -> i32;
+}
+
+impl Status for cupti_sys::CUresult {
+    fn code(self) -> i32 {
+        self.0 as i32
+    }
+}
+
+impl Status for cupti_sys::CUptiResult {
+    fn code(self) -> i32 {
+        self.0 as i32
+    }
+}
+
+impl Status for dcgm_sys::dcgmReturn_t {
+    fn code(self) -> i32 {
+        self.0
+    }
+}
+
+impl Status for nvml_wrapper_sys::bindings::nvmlReturn_t {
+    fn code(self) -> i32 {
+        self as i32
+    }
 }
 
 /// Calls a function of a [`Loaded`] library and checks its status: `call!(cupti.cuptiFinalize())`.
@@ -54,11 +79,11 @@ pub(crate) struct Found {
 /// It needs an `unsafe` block. In a forked child, where CUPTI hangs, a CUPTI call fails without being made.
 macro_rules! call {
     ($loaded:ident . $function:ident ( $($argument:expr),* $(,)? )) => {{
-        use $crate::load::{Failure, Library, Reason};
+        use $crate::load::{Failure, Library, Reason, Status};
         let name = stringify!($function);
         match &$loaded.$function {
             _ if $loaded.library == Library::Cupti && $crate::load::forked() => Err(Failure::forked()),
-            Ok(function) => $crate::load::check($loaded.library, name, function($($argument),*).0 as i32),
+            Ok(function) => $crate::load::check($loaded.library, name, Status::code(function($($argument),*))),
             Err(_) => Err(Failure::new($loaded.library, name, Reason::MissingSymbol)),
         }
     }};

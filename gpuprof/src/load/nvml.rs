@@ -1,42 +1,43 @@
 //! libnvidia-ml.
 
-use nvml_wrapper::Nvml;
-use nvml_wrapper::error::NvmlError;
+use std::ffi::CStr;
+use std::path::PathBuf;
+
+use nvml_wrapper_sys::bindings::NvmlLib;
 use once_cell::sync::OnceCell;
 
-use super::search::{Opened, open_driver};
-use super::{Failure, Found, Library, Reason, check};
+use super::search::{Opened, not_loaded, open_driver, release_in_name};
+use super::{Failure, Library, Loaded, call};
+
+pub(crate) type Nvml = Loaded<NvmlLib>;
+
+static NVML: OnceCell<Nvml> = OnceCell::new();
 
 /// NVML, initialised. It is never shut down, since an embedded DCGM engine shares it.
 pub(crate) fn nvml() -> Result<&'static Nvml, Failure> {
-    static NVML: OnceCell<Nvml> = OnceCell::new();
     NVML.get_or_try_init(|| {
-        let path = open()?.path;
-        checked("nvmlInit_v2", Nvml::builder().lib_path(path.as_os_str()).init())
+        let opened = open()?;
+        // SAFETY: it is NVML, whose functions have the declared signatures.
+        let table = unsafe { NvmlLib::from_library(opened.handle) }
+            .map_err(|error| not_loaded(Library::Nvml, vec![error.to_string()]))?;
+        let nvml = Loaded { table, library: Library::Nvml, path: opened.path, version: 0 };
+        // SAFETY: it takes no arguments.
+        unsafe { call!(nvml.nvmlInit_v2()) }?;
+        Ok(nvml)
     })
 }
 
-/// NVML's file. Its version is a string, which [`nvml`] gives.
-pub(crate) fn nvml_found() -> Option<Found> {
-    Some(Found { path: open().ok()?.path, version: None })
-}
-
-/// As [`check`], for a call made through nvml-wrapper.
-pub(crate) fn checked<T>(call: &'static str, result: Result<T, NvmlError>) -> Result<T, Failure> {
-    match result {
-        Ok(value) => check(Library::Nvml, call, 0).map(|()| value),
-        Err(NvmlError::FailedToLoadSymbol(_)) => {
-            Err(Failure::new(Library::Nvml, call, Reason::MissingSymbol))
-        }
-        Err(error) => {
-            let status = u32::from(error) as i32;
-            check(Library::Nvml, call, status).and(Err(Failure::new(
-                Library::Nvml,
-                call,
-                Reason::Status(status),
-            )))
-        }
-    }
+/// The file's name gives the library's own release, also when that is why it refuses to start.
+pub(super) fn seen() -> Option<(PathBuf, Option<String>)> {
+    let path = open().ok()?.path;
+    let release = release_in_name(&path).filter(|release| release.contains('.')).or_else(|| {
+        let (nvml, mut text) = (NVML.get()?, [0u8; 80]);
+        // SAFETY: the buffer is as long as stated.
+        unsafe { call!(nvml.nvmlSystemGetDriverVersion(text.as_mut_ptr().cast(), text.len() as u32)) }
+            .ok()?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+    });
+    Some((path, release))
 }
 
 fn open() -> Result<Opened, Failure> {

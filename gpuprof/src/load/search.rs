@@ -115,3 +115,9 @@ fn file_of(address: *const c_void) -> Option<PathBuf> {
             .then(|| OsStr::from_bytes(CStr::from_ptr(info.assume_init().dli_fname).to_bytes()).into())
     }
 }
+
+/// What follows `.so.` in the name of the file that `path` leads to.
+pub(super) fn release_in_name(path: &Path) -> Option<String> {
+    let real = if path.is_absolute() { path.canonicalize().ok()? } else { path.to_owned() };
+    Some(real.file_name()?.to_str()?.split_once(".so.")?.1.to_owned())
+}
