@@ -13,4 +13,5 @@ pub mod trace;
 pub mod tracing;
 pub mod watch;
 
+pub use callbacks::{Callbacks, Domains};
 pub use error::{Error, Result};
