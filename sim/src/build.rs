@@ -11,6 +11,9 @@ use crate::{Cupti, cache, wheels};
 /// The library behind `node.h`, to which all the others link.
 pub(crate) const NODE_LIBRARY: &str = "libsimnode.so";
 
+/// NVIDIA's own NVTX library.
+pub(crate) const NVTX_LIBRARY: &str = "libnvToolsExt.so.1";
+
 /// The folder of libraries for a node that plays `cupti`, compiled if the sources have changed.
 pub(crate) fn libraries(cupti: Cupti) -> Result<PathBuf> {
     ensure!(cupti <= Cupti::V13_1, "CUPTI {cupti} needs a real driver, so it cannot be simulated");
@@ -19,7 +22,9 @@ pub(crate) fn libraries(cupti: Cupti) -> Result<PathBuf> {
     let (real, dcgm) = (cupti.library()?, wheels::dcgm()?);
     let name = format!("{cupti}-{}", cache::key((texts, &real, include_str!("build.rs"))));
     cache::once(&cache::folder().join("nodes"), &name, |out| {
-        let build = Build { out, sources, include_dirs: cupti.include_dirs()? };
+        let nvtx = wheels::nvtx()?;
+        let include_dirs = [cupti.include_dirs()?, vec![nvtx.join("include")]].concat();
+        let build = Build { out, sources, include_dirs };
         build.library("node", NODE_LIBRARY, &[])?;
         build.library("cuda", "libcuda.so.1", &[NODE_LIBRARY])?;
         build.library("cupti", cupti.soname(), &[NODE_LIBRARY, "libcuda.so.1"])?;
@@ -28,6 +33,7 @@ pub(crate) fn libraries(cupti: Cupti) -> Result<PathBuf> {
         symlink("libcuda.so.1", out.join("libcuda.so"))?;
         symlink("libdcgmmoduleprofiling.so.3", out.join("libdcgmmoduleprofiling.so.4"))?;
         symlink(dcgm, out.join("libdcgm.so.3"))?;
+        symlink(nvtx.join("lib").join(NVTX_LIBRARY), out.join(NVTX_LIBRARY))?;
         symlink(&real, out.join("nvidia-cupti.so"))?;
         for name in ["libnvperf_host.so", "libnvperf_target.so"] {
             symlink(real.with_file_name(name), out.join(name))?;
@@ -63,7 +69,15 @@ impl Build<'_> {
         let mut options = cc::Build::new();
         options.target(&target).host(&target).opt_level(2).debug(false).cargo_metadata(false);
         let mut cc = options.try_get_compiler()?.to_command();
-        cc.args(["-std=gnu11", "-D_GNU_SOURCE", "-g1", "-shared", "-pthread", "-Wno-unused-parameter"]);
+        cc.args([
+            "-std=gnu11",
+            "-D_GNU_SOURCE",
+            "-g1",
+            "-shared",
+            "-pthread",
+            "-Wno-unused-parameter",
+            "-Wno-missing-field-initializers",
+        ]);
         cc.args(["-Werror=implicit-function-declaration", "-Werror=incompatible-pointer-types"]);
         // Calls within a library stay there, even where NVIDIA's copy exports the same names.
         cc.args([

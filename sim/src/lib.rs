@@ -19,7 +19,9 @@ pub mod control;
 pub mod engine;
 mod harness;
 mod node;
+pub mod nvtx;
 mod process;
+mod replay;
 pub mod wheels;
 
 pub use harness::{Test, ignore, main};

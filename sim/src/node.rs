@@ -13,7 +13,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::{Cupti, build};
+use crate::{Cupti, build, replay};
 
 /// Every setting of `node.h` is a variable with this prefix.
 const PREFIX: &str = "GPUPROF_SIM_";
@@ -32,12 +32,13 @@ pub struct Node {
     cupti: Cupti,
     chip: &'static str,
     variables: BTreeMap<String, OsString>,
+    replay: Option<PathBuf>,
 }
 
 impl Node {
     /// One H100: DCP fields come from GPM and take no lock.
     pub fn h100() -> Self {
-        Self { name: "h100", cupti: Cupti::V13_0, chip: "GH100", variables: BTreeMap::new() }
+        Self { name: "h100", cupti: Cupti::V13_0, chip: "GH100", variables: BTreeMap::new(), replay: None }
     }
 
     /// One A100: DCP fields come from DCGM's profiling module, which takes the counters.
@@ -68,6 +69,13 @@ impl Node {
     /// Has this many GPUs.
     pub fn gpus(self, count: u32) -> Self {
         self.set("GPUS", count)
+    }
+
+    /// Delivers a trace that Kineto recorded (JSON, plain or gzipped) in place of the program's own records.
+    ///
+    /// It plays once, at its own pace, inside the first launch that is traced.
+    pub fn replay(self, trace: impl Into<PathBuf>) -> Self {
+        Self { replay: Some(trace.into()), ..self }
     }
 
     /// Makes the `nth` use of a C function, counted from 1, return `status`. 0 means every use.
@@ -109,13 +117,20 @@ impl Node {
             (format!("{PREFIX}CHIP"), self.chip.into()),
             (format!("{PREFIX}LOCK"), lock.into()),
         ]);
+        if let Some(trace) = &self.replay {
+            let recording =
+                replay::convert(trace).with_context(|| format!("cannot replay {}", trace.display()))?;
+            let path = folder.path().join("recording");
+            fs::write(&path, recording)?;
+            variables.insert(format!("{PREFIX}REPLAY"), path.into());
+        }
         variables.extend(self.variables.clone());
         Ok(Running { libraries, variables, _folder: folder })
     }
 
     /// Whether any healthy machine with a GPU can stand in for this node.
     pub(crate) fn is_ordinary(&self) -> bool {
-        self.variables.is_empty()
+        self.variables.is_empty() && self.replay.is_none()
     }
 }
 

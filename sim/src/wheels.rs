@@ -113,6 +113,11 @@ pub fn dcgm() -> Result<PathBuf> {
     anyhow::bail!("no libdcgm in {}", libraries.display())
 }
 
+/// The folder that holds NVTX's `include` and `lib`.
+pub(crate) fn nvtx() -> Result<PathBuf> {
+    Ok(fetch("nvidia-nvtx-cu12==12.6.77")?.join("nvidia/nvtx"))
+}
+
 /// The folder that holds libclang 18.1.1, for `LIBCLANG_PATH`.
 pub fn libclang() -> Result<PathBuf> {
     Ok(fetch("libclang==18.1.1")?.join("clang/native"))

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use sim::{Cupti, Node};
@@ -16,6 +17,9 @@ pub struct Args {
     /// The number of GPUs
     #[arg(long, default_value_t = 1)]
     gpus: u32,
+    /// A Kineto trace (.json or .json.gz) to deliver in place of the command's own GPU work
+    #[arg(long, value_name = "TRACE")]
+    replay: Option<PathBuf>,
     /// Any other setting of the node, such as MIG=7
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
@@ -30,6 +34,9 @@ pub fn run(args: Args) -> Result<()> {
         let (name, value) =
             setting.split_once('=').with_context(|| format!("{setting} is not NAME=VALUE"))?;
         node = node.set(&name.trim().to_uppercase(), value.trim());
+    }
+    if let Some(trace) = args.replay {
+        node = node.replay(trace);
     }
     let running = node.start()?;
     eprintln!("Simulated node ({node}): every GPU figure below is simulated.");
