@@ -22,8 +22,12 @@ pub(crate) fn key(inputs: impl Hash) -> String {
 
 /// Returns `parent/name`, first calling `fill` if it is not there.
 ///
-/// The folder is filled under another name, so one that exists is complete.
+/// The folder is filled under another name, so one that exists is complete. In the GPU kit, which has no
+/// network and no compiler, this ends the test as ignored.
 pub(crate) fn once(parent: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    if !crate::root().join("sim").exists() {
+        crate::ignore("needs wheels or the simulator, which the GPU kit does not carry");
+    }
     let done = parent.join(name);
     if !done.exists() {
         fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;

@@ -3,21 +3,17 @@
 use std::collections::HashSet;
 use std::env;
 use std::fmt;
-use std::fs;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitCode, ExitStatus, Stdio, Termination};
+use std::process::{Command, ExitCode, Termination};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use crate::{Cupti, Node, Running};
+use crate::{Cupti, Ending, Node, supervise};
 
 /// The first argument of a child of the harness. The second names the test or role to run.
 pub(crate) const CHILD: &str = "--in-process";
-/// The exit status of a test that cannot run here. Its last line of output says why.
-const IGNORED: i32 = 77;
 
 /// A test, or a role that tests start as a second process.
 pub struct Test {
@@ -128,12 +124,6 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-/// Ends the running test, which is reported as ignored for this reason.
-pub fn ignore(reason: impl fmt::Display) -> ! {
-    println!("\n{}", reason.to_string().replace('\n', " "));
-    std::process::exit(IGNORED)
-}
-
 struct Run {
     name: String,
     timeout: Duration,
@@ -142,64 +132,23 @@ struct Run {
 
 impl Run {
     fn on(&self, node: Option<Node>) -> Result<Completion> {
-        let node = node.map(|node| node.start()).transpose()?;
-        let log = tempfile::NamedTempFile::new()?;
-        let mut command = self.command(node.as_ref())?;
-        command.stdin(Stdio::null()).stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-        let status = wait(command.spawn().context("cannot start the test's process")?, self.timeout)?;
-        let output = String::from_utf8_lossy(&fs::read(log.path())?).into_owned();
-        if self.nocapture {
-            print!("{output}");
-        }
-        match status {
-            Some(status) if status.success() => Ok(Completion::Completed),
-            Some(status) if status.code() == Some(IGNORED) => {
-                Ok(Completion::ignored_with(output.lines().last().unwrap_or_default()))
-            }
-            Some(status) => bail!("{status}\n{output}"),
-            None => bail!("still running after {:?}\n{output}", self.timeout),
-        }
-    }
-
-    fn command(&self, node: Option<&Running>) -> Result<Command> {
         let wrapper = env::var("GPUPROF_TEST_WRAPPER").unwrap_or_default();
         let mut words: Vec<_> = wrapper.split_whitespace().map(Into::into).collect();
         words.push(env::current_exe()?);
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).args([CHILD, &self.name]).process_group(0);
-        if let Some(node) = node {
+        command.args(&words[1..]).args([CHILD, &self.name]);
+        let node = node.map(|node| node.start()).transpose()?;
+        if let Some(node) = &node {
             node.apply(&mut command);
         }
-        // In a group of its own the test misses Ctrl-C, so it ends with the harness instead.
-        // SAFETY: `prctl` is one system call, which is allowed between fork and exec.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            })
-        };
-        Ok(command)
-    }
-}
-
-/// Waits for a test, then ends whatever it left running. `None` means that it timed out.
-fn wait(mut child: Child, timeout: Duration) -> Result<Option<ExitStatus>> {
-    let deadline = Instant::now() + timeout;
-    let ended = loop {
-        // SAFETY: all zeroes is a valid `siginfo_t`, and `waitid` writes only to it. With `WNOWAIT` the
-        // child keeps its id, so the group killed below is still its own.
-        let ended = unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            libc::waitid(libc::P_PID, child.id(), &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-            info.si_pid() != 0
-        };
-        if ended || Instant::now() > deadline {
-            break ended;
+        let (ending, output) = supervise(&mut command, self.timeout)?;
+        if self.nocapture {
+            print!("{output}");
         }
-        std::thread::sleep(Duration::from_millis(5));
-    };
-    // SAFETY: `killpg` takes no pointer.
-    unsafe { libc::killpg(child.id().cast_signed(), libc::SIGKILL) };
-    let status = child.wait()?;
-    Ok(ended.then_some(status))
+        match ending {
+            Ending::Passed => Ok(Completion::Completed),
+            Ending::Ignored(reason) => Ok(Completion::ignored_with(reason)),
+            Ending::Failed(how) => bail!("{how}\n{output}"),
+        }
+    }
 }

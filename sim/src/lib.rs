@@ -22,9 +22,11 @@ mod node;
 pub mod nvtx;
 mod process;
 mod replay;
+mod supervise;
 pub mod wheels;
 
-pub use harness::{Test, ignore, main};
+pub use harness::{Test, main};
 pub use node::{Node, Running, simulated};
 pub use process::{Holder, cli, example, hold, role, root, unprivileged};
+pub use supervise::{Ending, ignore, supervise};
 pub use wheels::Cupti;
