@@ -1,22 +1,28 @@
 //! The library's error type.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::diagnosis::Diagnosis;
+use crate::diagnosis::{Diagnosis, Kind};
 
 /// A result whose error is gpuprof's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why profiling failed.
+///
+/// The first five variants hold a [`Diagnosis`], and print its cause, evidence and remedy. They mean the same
+/// whether CUPTI, DCGM or NVML failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// This process may not use the counters or the device: ERR_NVGPUCTRPERM.
-    #[error("{0}")]
+    #[doc(alias = "ERR_NVGPUCTRPERM", alias = "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES")]
+    #[error("permission denied: {0}")]
     PermissionDenied(Diagnosis),
     /// Another engine, profiler or subscriber holds what was needed.
-    #[error("{0}")]
+    #[doc(alias = "CUPTI_ERROR_HARDWARE_BUSY", alias = "DCGM_ST_IN_USE")]
+    #[error("conflict: {0}")]
     Conflict(Diagnosis),
     /// This GPU or platform cannot do it.
     #[error("{0}")]
@@ -60,7 +66,7 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// The system's error.
-        source: std::io::Error,
+        source: io::Error,
     },
 }
 
@@ -72,13 +78,61 @@ fn did_you_mean(nearest: &[String]) -> String {
 }
 
 impl Error {
-    /// The exit status for a program that stops on this error: 2 for bad input, 3 for permission, 4 for a conflict, else 1.
+    /// The cause, evidence and remedy, where one of NVIDIA's libraries failed.
+    pub fn diagnosis(&self) -> Option<&Diagnosis> {
+        match self {
+            Self::PermissionDenied(why)
+            | Self::Conflict(why)
+            | Self::Unsupported(why)
+            | Self::Setup(why)
+            | Self::Other(why) => Some(why),
+            _ => None,
+        }
+    }
+
+    /// The exit status for a program that stops on this error: 2 for bad input, 3 for permission, 4 for a
+    /// conflict, else 1.
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::UnknownMetric { .. } | Self::InvalidInput(_) => 2,
-            Self::PermissionDenied(_) => 3,
-            Self::Conflict(_) => 4,
-            _ => 1,
+            _ => self.diagnosis().map_or(1, |why| why.kind().exit_status()),
+        }
+    }
+}
+
+impl From<Diagnosis> for Error {
+    fn from(why: Diagnosis) -> Self {
+        match why.kind() {
+            Kind::Permission => Self::PermissionDenied(why),
+            Kind::Conflict => Self::Conflict(why),
+            Kind::Unsupported => Self::Unsupported(why),
+            Kind::Setup => Self::Setup(why),
+            Kind::Other | Kind::Warning => Self::Other(why),
+        }
+    }
+}
+
+// Written out because `io::Error` is not `Clone`.
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        match self {
+            Self::PermissionDenied(why) => Self::PermissionDenied(why.clone()),
+            Self::Conflict(why) => Self::Conflict(why.clone()),
+            Self::Unsupported(why) => Self::Unsupported(why.clone()),
+            Self::Setup(why) => Self::Setup(why.clone()),
+            Self::Other(why) => Self::Other(why.clone()),
+            Self::UnknownMetric { name, chip, nearest } => {
+                Self::UnknownMetric { name: name.clone(), chip: chip.clone(), nearest: nearest.clone() }
+            }
+            Self::InvalidInput(text) => Self::InvalidInput(text.clone()),
+            Self::Panicked(text) => Self::Panicked(text.clone()),
+            Self::Incomplete(text) => Self::Incomplete(text.clone()),
+            Self::Timeout { what, after } => Self::Timeout { what: what.clone(), after: *after },
+            Self::Io { path, source } => {
+                let described = || io::Error::new(source.kind(), source.to_string());
+                let source = source.raw_os_error().map_or_else(described, io::Error::from_raw_os_error);
+                Self::Io { path: path.clone(), source }
+            }
         }
     }
 }
