@@ -62,9 +62,6 @@ impl Build<'_> {
         let is_part = |name: &str| name.starts_with(prefix) && name.ends_with(".c");
         let parts =
             self.sources.iter().filter(|path| path.file_name().and_then(|n| n.to_str()).is_some_and(is_part));
-        if parts.clone().next().is_none() {
-            return Ok(());
-        }
         let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
         let mut options = cc::Build::new();
         options.target(&target).host(&target).opt_level(2).debug(false).cargo_metadata(false);

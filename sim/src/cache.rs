@@ -9,8 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 /// The simulator's own part of cargo's target folder.
 pub(crate) fn folder() -> PathBuf {
-    let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
-    crate::root().join(target).join("sim")
+    crate::target().join("sim")
 }
 
 /// A short name for a folder made from `inputs`.

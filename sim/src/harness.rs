@@ -101,6 +101,11 @@ impl fmt::Debug for Test {
     }
 }
 
+/// Whether this process was started to run one test or role, which [`main`] then does.
+pub fn in_role() -> bool {
+    env::args_os().nth(1).is_some_and(|first| first == CHILD)
+}
+
 /// The `main` of a test binary with `harness = false`. It takes libtest's arguments.
 pub fn main(tests: impl IntoIterator<Item = Test>) -> ExitCode {
     let tests: Vec<Test> = tests.into_iter().collect();
@@ -108,7 +113,7 @@ pub fn main(tests: impl IntoIterator<Item = Test>) -> ExitCode {
     for test in &tests {
         assert!(names.insert(&test.name), "two tests are named {}", test.name);
     }
-    if env::args_os().nth(1).is_some_and(|first| first == CHILD) {
+    if in_role() {
         let name = env::args().nth(2).expect("a name follows");
         let test = tests.into_iter().find(|test| test.name == name);
         return (test.unwrap_or_else(|| panic!("no test or role is named {name}")).body)();

@@ -25,8 +25,8 @@ mod replay;
 mod supervise;
 pub mod wheels;
 
-pub use harness::{Test, main};
+pub use harness::{Test, in_role, main};
 pub use node::{Node, Running, simulated};
-pub use process::{Holder, cli, example, hold, role, root, unprivileged};
+pub use process::{Holder, cli, example, hold, role, root, target, unprivileged};
 pub use supervise::{Ending, ignore, supervise};
 pub use wheels::Cupti;

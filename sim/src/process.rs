@@ -22,6 +22,11 @@ pub fn root() -> PathBuf {
     env::var_os("GPUPROF_ROOT").map_or_else(checkout, PathBuf::from)
 }
 
+/// Cargo's target folder.
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
 /// A command that runs the [`Test::role`](crate::Test::role) of this name.
 ///
 /// Arguments added to it are `std::env::args().skip(3)` in the role.
