@@ -20,6 +20,9 @@
 #define DCGM_INT64_BLANK 0x7ffffffffffffff0
 #define DCGM_FP64_BLANK 140737488355328.0
 
+/* Asks the driver rather than the cache. On a profiling field it crashes 4.x. */
+#define DCGM_FV_FLAG_LIVE_DATA 1
+
 /* Which member of a value's union is in use. */
 #define DCGM_FT_BINARY 'b'
 #define DCGM_FT_DOUBLE 'd'

@@ -32,8 +32,6 @@ pub(crate) struct Gpu {
     pub name: Option<String>,
     pub compute_capability: Option<(u32, u32)>,
     pub pci_bus_id: Option<String>,
-    /// The N of `/dev/nvidiaN`.
-    pub minor: Option<u32>,
     pub mig: Option<bool>,
     /// How many MIG devices it can hold.
     pub mig_slots: u32,
@@ -98,7 +96,6 @@ fn describe(nvml: &Nvml, index: u32, handle: Handle) -> Gpu {
             name: name(nvml, handle),
             compute_capability: capability.ok().map(|(major, minor)| (major as u32, minor as u32)),
             pci_bus_id: pci.ok().map(|pci| dcgm_sys::text(&pci.busId).into_owned()),
-            minor: output(0, |out| call!(nvml.nvmlDeviceGetMinorNumber(device, out))).ok(),
             mig,
             mig_slots,
             mig_devices: (0..mig_slots).filter_map(|slot| mig_device(nvml, handle, slot).ok()).collect(),

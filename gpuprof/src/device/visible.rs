@@ -104,7 +104,6 @@ mod tests {
             name: None,
             compute_capability: None,
             pci_bus_id: None,
-            minor: None,
             mig: None,
             mig_slots: 0,
             mig_devices,

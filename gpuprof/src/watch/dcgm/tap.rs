@@ -1,0 +1,244 @@
+//! Reads a watch's values from an engine, in few calls, and tells fresh ones from old.
+//!
+//! An engine gives its last sample for ever with no sign of its age, and its clock may be another machine's. So a
+//! value is fresh only if its timestamp was lately seen to change.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dcgm_sys::{DCGM_ST_NO_PERMISSION, dcgmFieldValue_v2, dcgmGroupEntityPair_t};
+
+use super::connection::{Connection, Key, MAX_ENTITIES, MAX_FIELDS, Origin};
+use super::decode::decode;
+use crate::Error;
+use crate::load::{Failure, Library, Reason};
+use crate::watch::reading::{Cell, Layout, Table};
+use crate::watch::tap::{Fault, Step, Tap};
+use crate::watch::{Blank, Entity, Field, FieldInfo, Value, Watch, catalog, nvml};
+
+/// What is known of one field of one entity.
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    stamp: i64,
+    /// The last moment at which its value is fresh, in nanoseconds since the tap was made.
+    fresh_until: u64,
+    /// It has a sample that no reading has had yet.
+    is_new: bool,
+    /// The field is not measured for so small an entity.
+    is_too_small: bool,
+    never_ages: bool,
+}
+
+pub(in crate::watch) struct EngineTap {
+    engine: Connection,
+    layout: Arc<Layout>,
+    interval: Duration,
+    freshness: Duration,
+    entities: Vec<dcgmGroupEntityPair_t>,
+    fields: Vec<u16>,
+    /// The rows and columns of each call.
+    reads: Vec<(Range<usize>, Range<usize>)>,
+    buffer: Vec<dcgmFieldValue_v2>,
+    slots: Vec<Slot>,
+    made: Instant,
+    last_read: Option<Instant>,
+    /// Until then, a reading with blanks is held back in the hope of values.
+    warming_until: Option<Instant>,
+    /// When the next reading should be ready; unknown while waiting for one that is late.
+    due: Option<Instant>,
+    blank_since: Option<Instant>,
+}
+
+impl EngineTap {
+    pub(super) fn new(
+        engine: &Connection,
+        watch: &Watch,
+        entities: Vec<Entity>,
+        host: Option<String>,
+    ) -> Result<Self, Fault> {
+        let known = catalog::from_dcgm()?;
+        let info = |field: &Field| {
+            let unknown = || Error::InvalidInput(format!("this release of DCGM has no field {}", field.id()));
+            known.iter().find(|info| info.field == *field).ok_or_else(unknown)
+        };
+        let infos: Vec<&FieldInfo> = watch.fields.iter().map(info).collect::<Result<_, _>>()?;
+        let slot = |entity: &Entity, info: &FieldInfo| Slot {
+            is_too_small: info.field.is_profiling() && entity.kind > info.level,
+            never_ages: info.field.is_seldom_sampled(),
+            ..Slot::default()
+        };
+        let reads = plan_reads(entities.len(), &infos, engine.read_budget());
+        let largest = reads.iter().map(|(rows, columns)| rows.len() * columns.len()).max().unwrap_or(0);
+        let mut tap = Self {
+            engine: *engine,
+            interval: watch.interval,
+            freshness: watch.freshness(),
+            entities: entities.iter().map(|entity| Key::from(entity).into()).collect(),
+            fields: watch.fields.iter().map(|field| field.id()).collect(),
+            reads,
+            buffer: vec![dcgmFieldValue_v2::default(); largest],
+            slots: entities
+                .iter()
+                .flat_map(|entity| infos.iter().map(move |info| slot(entity, info)))
+                .collect(),
+            layout: Arc::new(Layout { entities, fields: watch.fields.clone(), host }),
+            made: Instant::now(),
+            last_read: None,
+            warming_until: None,
+            due: None,
+            blank_since: None,
+        };
+        tap.read(&mut Table::new(tap.layout.clone(), tap.interval))?;
+        Ok(tap)
+    }
+
+    pub(super) fn wanted(&self) -> (Arc<Layout>, Duration) {
+        (self.layout.clone(), self.interval)
+    }
+
+    /// GPM's first sample is blank, and in 3.x so is its second.
+    pub(super) fn start_warming(&mut self) {
+        self.warming_until = Some(Instant::now() + 2 * self.interval + self.freshness);
+        self.blank_since = None;
+    }
+
+    fn nanoseconds(&self, moment: Instant) -> u64 {
+        (moment - self.made).as_nanos() as u64
+    }
+
+    /// Ends the watch if the profiling fields have been blank for three intervals because the driver refuses them.
+    fn check_refusal(&mut self, cells: &[Cell], now: Instant) -> Result<(), Fault> {
+        let fields = self.layout.fields.iter().cycle();
+        let blanks = cells
+            .iter()
+            .zip(fields)
+            .filter(|(_, field)| field.is_profiling())
+            .map(|(cell, _)| cell.value.blank());
+        let mut blanks = blanks.filter(|&blank| blank != Some(Blank::Unsupported));
+        if blanks.clone().next().is_none() || blanks.clone().any(|blank| blank.is_none()) {
+            self.blank_since = None;
+        } else if now - *self.blank_since.get_or_insert(now) >= 3 * self.interval + Duration::from_millis(300)
+        {
+            self.blank_since = None;
+            let denied = Failure::new(
+                Library::Dcgm,
+                "dcgmEntitiesGetLatestValues",
+                Reason::Status(DCGM_ST_NO_PERMISSION.0),
+            );
+            let denied = blanks.all(|blank| blank == Some(Blank::Denied)).then_some(Fault::Refused(denied));
+            return nvml::refusal(&self.layout.entities).or(denied).map_or(Ok(()), Err);
+        }
+        Ok(())
+    }
+}
+
+impl Tap for EngineTap {
+    fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    /// Follows the engine's own beat: a reading is ready once everything that is being sampled has a new sample.
+    fn step(&mut self, table: &mut Table) -> Result<Step, Fault> {
+        self.read(table)?;
+        let now = Instant::now();
+        self.check_refusal(&table.cells, now)?;
+        let is_warming = self.warming_until.is_some_and(|until| now < until);
+        let is_awaited = |(slot, cell): (&Slot, &Cell)| match cell.value.blank() {
+            _ if slot.never_ages || slot.is_too_small => false,
+            Some(Blank::NoData | Blank::Stale) if is_warming => true,
+            _ => !slot.is_new && slot.fresh_until > self.nanoseconds(now),
+        };
+        if self.slots.iter().zip(&table.cells).any(is_awaited) {
+            self.due = None;
+            let pause = (self.interval / 20).clamp(Duration::from_millis(10), Duration::from_millis(250));
+            return Ok(Step { ready: false, next: now + pause });
+        }
+        self.slots.iter_mut().for_each(|slot| slot.is_new = false);
+        self.warming_until = None;
+        let next = self.due.filter(|&due| now < due + self.interval / 2).unwrap_or(now) + self.interval;
+        self.due = Some(next);
+        Ok(Step { ready: true, next })
+    }
+
+    fn read(&mut self, table: &mut Table) -> Result<(), Fault> {
+        let started = Instant::now();
+        let (mut newest, mut lost_track) = (0, false);
+        for at in 0..self.reads.len() {
+            let (rows, columns) = self.reads[at].clone();
+            self.engine.read(
+                Origin::Cache,
+                &mut self.entities[rows.clone()],
+                &mut self.fields[columns.clone()],
+                &mut self.buffer,
+            )?;
+            let now = Instant::now();
+            // A change since a read long ago, as before a freeze, does not show that a sample is recent.
+            lost_track = self.last_read.is_none_or(|last| now - last > self.freshness);
+            let (now, fresh_until) = (self.nanoseconds(now), self.nanoseconds(now + self.freshness));
+            let fields = &self.layout.fields[columns.clone()];
+            for (row, raws) in rows.zip(self.buffer.chunks(columns.len())) {
+                let first = row * self.fields.len() + columns.start;
+                let places = table.cells[first..].iter_mut().zip(&mut self.slots[first..]);
+                for ((raw, &field), (cell, slot)) in raws.iter().zip(fields).zip(places) {
+                    if lost_track {
+                        (slot.stamp, slot.fresh_until) = (raw.ts, 0);
+                    } else if raw.ts != slot.stamp {
+                        (slot.stamp, slot.fresh_until, slot.is_new) = (raw.ts, fresh_until, true);
+                    }
+                    cell.microseconds = raw.ts.try_into().unwrap_or(0);
+                    decode(raw, field, &mut cell.value);
+                    match cell.value {
+                        Value::Blank(Blank::NoData) if slot.is_too_small => {
+                            cell.value = Value::Blank(Blank::Unsupported)
+                        }
+                        _ if slot.fresh_until > now => newest = newest.max(cell.microseconds),
+                        _ if raw.status != 0 || slot.never_ages => {}
+                        _ => cell.value = Value::Blank(Blank::Stale),
+                    }
+                }
+            }
+        }
+        self.last_read = Some(started);
+        if lost_track {
+            self.start_warming();
+        }
+        table.date(newest);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for EngineTap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EngineTap")
+            .field("engine", &self.engine)
+            .field("reads", &self.reads)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Cuts a table into the fewest calls that each stay within DCGM's limits, and within `budget` numbers' worth of reply.
+fn plan_reads(rows: usize, fields: &[&FieldInfo], budget: usize) -> Vec<(Range<usize>, Range<usize>)> {
+    let weight = |info: &FieldInfo| {
+        if info.is_binary {
+            129
+        } else if info.is_text {
+            4
+        } else {
+            1
+        }
+    };
+    let mut reads = Vec::new();
+    let mut first = 0;
+    while first < fields.len() {
+        let mut total = 0;
+        let fits =
+            |info: &&&FieldInfo| (total + weight(info) <= budget).then(|| total += weight(info)).is_some();
+        let columns = first..first + fields[first..].iter().take(MAX_FIELDS).take_while(fits).count();
+        let step = (budget / total).min(MAX_ENTITIES);
+        reads.extend((0..rows).step_by(step).map(|row| (row..rows.min(row + step), columns.clone())));
+        first = columns.end;
+    }
+    reads
+}
