@@ -148,6 +148,7 @@ __attribute__((constructor)) static void attach(void) {
 
 static void finalise(bool deliver) {
     sim_end_activities();
+    sim_end_profilers();
     sim_end_buffers(deliver);
     unsubscribe(subscriber);
 }

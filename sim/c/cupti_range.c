@@ -3,6 +3,7 @@
 
 #if !SIM_HAS_RANGE_PROFILER
 void sim_profile_work(CUcontext context, const SimWork *work) {}
+void sim_end_profilers(void) {}
 #else
 #include <cupti_profiler_host.h>
 #include <cupti_range_profiler.h>
@@ -21,6 +22,8 @@ struct CUpti_RangeProfiler_Object {
     CUpti_RangeProfiler_SetConfig_Params config;
     size_t passes, pass;
     bool started;
+    /* CUPTI was finalised under it. */
+    bool ended;
     /* Ranges that wait to be decoded. Those from `first_of_pass` on are recorded afresh by each pass. */
     SimRange *ranges;
     size_t count, first_of_pass, dropped;
@@ -39,6 +42,7 @@ static bool context_lives(Profiler profiler) { return SIM_ALIVE(profiler->contex
     SIM_PARAMS_CALL(CUpti_RangeProfiler_##Name##_Params);                                     \
     Profiler profiler = p->pRangeProfilerObject;                                              \
     SIM_REQUIRE(SIM_ALIVE(profiler), "%s was given a disabled profiler", __func__);           \
+    if (profiler->ended) return CUPTI_ERROR_NOT_INITIALIZED;                                  \
     SIM_REQUIRE(context_lives(profiler), "%s was called after its context was destroyed", __func__)
 
 CUptiResult cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params *p) {
@@ -64,16 +68,29 @@ static const char *check_images(Profiler profiler) {
     return sim_config_metrics(profiler->config.pConfig, profiler->config.configSize);
 }
 
+static void end(Profiler profiler) {
+    profiler->ended = true;
+    profiler->started = false;
+    free(profiler->ranges);
+    sim_unreserve(profiler->device);
+    sim_live("range profiler", -1);
+}
+
+void sim_end_profilers(void) {
+    SIM_LOCK(sim_driver_lock);
+    SIM_EACH(Profiler, profiler, profilers)
+        if (!profiler->ended) end(profiler);
+}
+
 CUptiResult cuptiRangeProfilerDisable(CUpti_RangeProfiler_Disable_Params *p) {
     SIM_PARAMS_CALL(CUpti_RangeProfiler_Disable_Params);
     Profiler profiler = p->pRangeProfilerObject;
     SIM_REQUIRE(SIM_ALIVE(profiler), "a profiler was disabled twice");
-    if (profiler->passes) check_images(profiler);
-    sim_unreserve(profiler->device);
     SIM_LOCK(sim_driver_lock);
-    free(profiler->ranges);
+    if (profiler->ended) return CUPTI_ERROR_NOT_INITIALIZED;
+    if (profiler->passes) check_images(profiler);
+    end(profiler);
     sim_delete(&profilers, profiler);
-    sim_live("range profiler", -1);
     return CUPTI_SUCCESS;
 }
 
