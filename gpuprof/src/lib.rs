@@ -2,6 +2,7 @@
 
 pub mod callbacks;
 mod claim;
+mod context;
 pub mod counters;
 mod device;
 pub mod diagnosis;
@@ -14,4 +15,5 @@ pub mod tracing;
 pub mod watch;
 
 pub use callbacks::{Callbacks, Domains};
+pub use counters::Counters;
 pub use error::{Error, Result};

@@ -188,6 +188,11 @@ impl Subscription {
         }
     }
 
+    /// Whether [`check`](Self::check) would fail, without the cost of a diagnosis.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.listener.fault().is_some()
+    }
+
     /// Ends the callbacks.
     ///
     /// # Errors

@@ -34,11 +34,13 @@ struct Capture {
     context: Option<Context>,
     stream: Stream,
     thread: usize,
+    /// It began before the tracker did, so its first stream is unknown, and the next end of a capture counts as its own.
+    found: bool,
 }
 
 impl Capture {
     fn here(context: Option<Context>, stream: Stream) -> Self {
-        Self { context, stream, thread: this_thread() }
+        Self { context, stream, thread: this_thread(), found: false }
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -82,6 +84,14 @@ impl Tracker {
         self.lock().contexts.clone()
     }
 
+    /// Notes that `stream` was seen to be capturing.
+    pub(crate) fn found_capture(&self, context: Context, stream: Stream) {
+        let mut state = self.lock();
+        if state.captures.is_empty() {
+            state.captures.push(Capture { found: true, ..Capture::here(Some(context), stream) });
+        }
+    }
+
     /// Waits up to `timeout` for the captures under way to end.
     pub(crate) fn quiet(self: &Arc<Self>, timeout: Duration) -> Option<Quiet> {
         let mut state = self.wait(self.lock(), timeout, |state| !state.captures.is_empty());
@@ -114,7 +124,8 @@ impl Tracker {
             }
             _ => {}
         }
-        if let Some(at) = state.captures.iter().rposition(|other| other.is(&capture)) {
+        let own = state.captures.iter().rposition(|other| other.is(&capture));
+        if let Some(at) = own.or_else(|| state.captures.iter().position(|other| ends && other.found)) {
             state.captures.remove(at);
         }
         self.changed.notify_all();

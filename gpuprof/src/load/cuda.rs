@@ -1,5 +1,7 @@
 //! The CUDA driver.
 
+use std::cell::Cell;
+
 use once_cell::sync::OnceCell;
 
 use super::search::{not_loaded, open_driver};
@@ -7,14 +9,41 @@ use super::{Failure, Library, Loaded, call};
 
 pub(crate) type Cuda = Loaded<cupti_sys::Cuda>;
 
+thread_local! {
+    static INSIDE_INIT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `start` where the driver cannot be asked anything yet: in the `InitializeInjection` of a library named by
+/// `CUDA_INJECTION64_PATH`. Traces, counters and callbacks that it starts skip their checks of the driver.
+///
+/// # Safety
+///
+/// The driver has called this thread from `cuInit`. With no driver, some CUPTI releases crash.
+pub unsafe fn during_cuda_init<T>(start: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            INSIDE_INIT.set(self.0);
+        }
+    }
+    let _restore = Restore(INSIDE_INIT.replace(true));
+    start()
+}
+
+pub(crate) fn inside_cuda_init() -> bool {
+    INSIDE_INIT.get()
+}
+
 /// The driver, initialised and with at least one GPU.
 pub(crate) fn cuda() -> Result<&'static Cuda, Failure> {
     static INITIALISED: OnceCell<()> = OnceCell::new();
     let cuda = uninitialised()?;
     // Not under the cell's lock: cuInit runs callbacks, and whatever they call may come back here.
     if INITIALISED.get().is_none() {
-        // SAFETY: cuInit takes no pointers, and may be called any number of times.
-        unsafe { call!(cuda.cuInit(0)) }?;
+        if !inside_cuda_init() {
+            // SAFETY: cuInit takes no pointers, and may be called any number of times.
+            unsafe { call!(cuda.cuInit(0)) }?;
+        }
         let _ = INITIALISED.set(());
     }
     Ok(cuda)

@@ -14,7 +14,8 @@ mod seen;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-pub(crate) use cuda::{Cuda, cuda};
+pub use cuda::during_cuda_init;
+pub(crate) use cuda::{Cuda, cuda, inside_cuda_init};
 pub(crate) use cupti::{Cupti, cupti, cupti_offline, forked, load_nvperf};
 pub(crate) use dcgm::{Dcgm, dcgm};
 pub use failure::Library;

@@ -1,0 +1,76 @@
+//! Gives one thread a GPU to itself from a launch's entry to its exit.
+//!
+//! While the profiler is started, CUPTI makes a range of every kernel in the context, and ranges are paired with
+//! launches by order alone. So launches that are not profiled must keep out meanwhile. The two ends are separate
+//! callbacks, which is why this is not an `RwLock`.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::callbacks::this_thread;
+
+#[derive(Debug, Default)]
+struct State {
+    owner: Option<usize>,
+    passing: Vec<usize>,
+    /// Threads that wait to own it. They go first, or a busy program would keep them out for ever.
+    queued: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Gate {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Gate {
+    /// Enters alone. False if others were still inside after `timeout`.
+    pub(super) fn own(&self, timeout: Duration) -> bool {
+        let busy = |state: &State| state.owner.is_some() || !state.passing.is_empty();
+        let mut state = self.lock();
+        state.queued += 1;
+        state = self.wait(state, timeout, busy);
+        state.queued -= 1;
+        if busy(&state) {
+            self.changed.notify_all();
+            return false;
+        }
+        state.owner = Some(this_thread());
+        true
+    }
+
+    /// Enters beside others who only pass. After `timeout` it enters regardless, since the program must go on; a range
+    /// too many is noticed at the next decode.
+    pub(super) fn pass(&self, timeout: Duration) {
+        let mut state = self.wait(self.lock(), timeout, |state| state.owner.is_some() || state.queued > 0);
+        state.passing.push(this_thread());
+    }
+
+    pub(super) fn is_owned_here(&self) -> bool {
+        self.lock().owner == Some(this_thread())
+    }
+
+    /// Does nothing if this thread is not inside.
+    pub(super) fn leave(&self) {
+        let (mut state, me) = (self.lock(), this_thread());
+        state.owner.take_if(|owner| *owner == me);
+        state.passing.retain(|&thread| thread != me);
+        self.changed.notify_all();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        timeout: Duration,
+        busy: fn(&State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        self.changed
+            .wait_timeout_while(state, timeout, |state| busy(state))
+            .unwrap_or_else(PoisonError::into_inner)
+            .0
+    }
+}

@@ -1,0 +1,327 @@
+//! Per-kernel profiling, as it happens inside the launch callbacks.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::fault::Fault;
+use super::filter::{Filter, Selector};
+use super::gate::Gate;
+use super::gpu::{self, Live};
+use super::profile::{Origin, Process};
+use super::profiler::{self, Mode, Profiler};
+use super::request::{Plan, Request};
+use super::{Kernel, Profile, SkipReason};
+use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Quiet, Site, Stream, Tracker};
+use crate::load::{Cuda, Cupti};
+use crate::{Error, context};
+
+/// Launches that share one decode, which is the costly step: it synchronises the context.
+const BATCH: usize = 128;
+/// A launch that finds streamed results this old delivers them.
+const STREAM_DELAY: Duration = Duration::from_millis(100);
+
+pub(super) type Sink = Box<dyn FnMut(Kernel) + Send>;
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One GPU. Only the gate's owner locks the bench.
+#[derive(Default)]
+struct Gpu {
+    gate: Gate,
+    bench: Mutex<Bench>,
+}
+
+/// A GPU has one profiler at a time, which moves to whichever context launches.
+#[derive(Default)]
+struct Bench {
+    plan: Option<Arc<Plan>>,
+    profiler: Option<Profiler>,
+    /// The launch between its entry and its exit.
+    running: Option<(Origin, Quiet)>,
+    undecoded: Vec<Origin>,
+    oldest: Option<Instant>,
+}
+
+pub(super) struct Session {
+    cuda: &'static Cuda,
+    cupti: &'static Cupti,
+    request: Request,
+    pub timeout: Duration,
+    pub tracker: Arc<Tracker>,
+    selector: Mutex<Selector>,
+    gpus: Mutex<BTreeMap<u32, Arc<Gpu>>>,
+    sink: Option<Mutex<Sink>>,
+    collected: Mutex<Vec<Kernel>>,
+    fault: OnceLock<Fault>,
+    closing: AtomicBool,
+}
+
+impl Session {
+    pub(super) fn new(
+        cuda: &'static Cuda,
+        cupti: &'static Cupti,
+        request: Request,
+        filter: Filter,
+        timeout: Duration,
+        sink: Option<Sink>,
+    ) -> Self {
+        Self {
+            cuda,
+            cupti,
+            request,
+            timeout,
+            tracker: Arc::default(),
+            selector: Mutex::new(Selector::new(filter)),
+            gpus: Mutex::default(),
+            sink: sink.map(Mutex::new),
+            collected: Mutex::default(),
+            fault: OnceLock::new(),
+            closing: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn on_launch(&self, call: &ApiCall<'_>) {
+        match (call.site(), call.launch()) {
+            (Site::Enter, Some(launch)) => self.note(self.enter(&launch)),
+            (Site::Enter, None) => {}
+            (Site::Exit, _) => self.exit(call.status() == Some(0)),
+        }
+    }
+
+    fn enter(&self, launch: &Launch<'_>) -> Result<(), Fault> {
+        let (name, thread) = (launch.shared_name(), callbacks::this_thread());
+        let Some(context) = launch.context() else {
+            lock(&self.selector).select(&name, thread, Some(SkipReason::Unsupported));
+            return Ok(());
+        };
+        // SAFETY: the program is launching into this context and stream.
+        let (live, captured) =
+            unsafe { (Live::new(self.cupti, context), gpu::is_capturing(self.cuda, launch.stream())) };
+        if captured {
+            self.tracker.found_capture(context, launch.stream());
+        }
+        let device = live.device()?;
+        let gpu = self.gpu(device);
+        let obstacle = match launch.kind() {
+            LaunchKind::Graph => Some(SkipReason::Graph),
+            LaunchKind::MultiDevice => Some(SkipReason::Unsupported),
+            _ => self.tracker.quiet(Duration::ZERO).is_none().then_some(SkipReason::Capture),
+        };
+        let index = self.is_open().then(|| lock(&self.selector).select(&name, thread, obstacle)).flatten();
+        let (Some(index), Some(grid), Some(block)) = (index, launch.grid(), launch.block()) else {
+            gpu.gate.pass(self.timeout);
+            return Ok(());
+        };
+        if !gpu.gate.own(self.timeout) {
+            lock(&self.selector).skip(&name, SkipReason::Busy);
+            gpu.gate.pass(Duration::ZERO);
+            return Ok(());
+        }
+        // Both may have changed during the wait.
+        let Some(quiet) = self.tracker.quiet(Duration::ZERO) else {
+            lock(&self.selector).skip(&name, SkipReason::Capture);
+            return Ok(());
+        };
+        if !self.is_open() {
+            return Ok(());
+        }
+        // SAFETY: as above.
+        let (context, stream) = unsafe { live.ids(launch.stream()) }?;
+        let mut bench = lock(&gpu.bench);
+        let profiler = self.profiler_for(&mut bench, live)?;
+        profiler.start()?;
+        let (chip, process) = (profiler.plan.chip.clone(), Process::this());
+        bench.running =
+            Some((Origin { index, name, process, chip, device, context, stream, grid, block }, quiet));
+        Ok(())
+    }
+
+    fn exit(&self, launched: bool) {
+        for gpu in self.all_gpus() {
+            if gpu.gate.is_owned_here() {
+                let mut bench = lock(&gpu.bench);
+                self.note(self.end_range(&mut bench, launched));
+                if self.fault.get().is_some()
+                    && let Some(_quiet) = self.tracker.quiet(Duration::ZERO)
+                {
+                    *bench = Bench::default();
+                }
+            }
+            gpu.gate.leave();
+        }
+    }
+
+    fn end_range(&self, bench: &mut Bench, launched: bool) -> Result<(), Fault> {
+        let (Some((origin, _quiet)), Some(profiler)) = (bench.running.take(), &mut bench.profiler) else {
+            return Ok(());
+        };
+        profiler.stop()?;
+        bench.undecoded.extend(launched.then_some(origin));
+        let overdue =
+            self.sink.is_some() && bench.oldest.get_or_insert_with(Instant::now).elapsed() > STREAM_DELAY;
+        // A long replay can outlast the patience of a thread that wants to capture, so ask again.
+        if (overdue || bench.undecoded.len() >= BATCH)
+            && let Some(_quiet) = self.tracker.quiet(Duration::ZERO)
+        {
+            self.decode(bench)?;
+        }
+        Ok(())
+    }
+
+    /// A profiler on `context`, with room for a launch.
+    fn profiler_for<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a mut Profiler, Fault> {
+        if bench.profiler.as_ref().is_some_and(|profiler| profiler.context != context.context) {
+            self.release(bench)?;
+        } else if bench.undecoded.len() >= BATCH {
+            self.decode(bench)?;
+        }
+        let plan = match &bench.plan {
+            Some(plan) => plan,
+            None => bench.plan.insert(profiler::plan(self.cupti, &self.request, context)?),
+        };
+        Ok(match &mut bench.profiler {
+            Some(profiler) => profiler,
+            // SAFETY: `on_destroy` releases it before its context goes, and a session is leaked once CUPTI is gone.
+            empty => empty.insert(unsafe {
+                Profiler::enable(self.cupti, plan.clone(), context, Mode::PerKernel { capacity: BATCH })
+            }?),
+        })
+    }
+
+    fn decode(&self, bench: &mut Bench) -> Result<(), Fault> {
+        let origins = std::mem::take(&mut bench.undecoded);
+        bench.oldest = None;
+        let Some(profiler) = bench.profiler.as_mut().filter(|_| !origins.is_empty()) else { return Ok(()) };
+        let values = profiler.take_kernels(origins.len())?;
+        let kernels = origins.into_iter().zip(values).map(|(origin, values)| Kernel { origin, values });
+        match &self.sink {
+            Some(sink) => {
+                callbacks::catch(|| kernels.for_each(&mut **lock(sink))).map_err(Error::Panicked)?
+            }
+            None => lock(&self.collected).extend(kernels),
+        }
+        Ok(())
+    }
+
+    /// Decodes what is left, and gives the counters back even if that fails.
+    fn release(&self, bench: &mut Bench) -> Result<(), Fault> {
+        let decoded = self.decode(bench);
+        let closed = bench.profiler.take().map_or(Ok(()), Profiler::close);
+        decoded.and(closed.map_err(Fault::from))
+    }
+
+    /// Collects a context's kernels while that is still possible.
+    pub(super) fn on_destroy(&self, context: Context) {
+        // SAFETY: its destruction waits for this callback.
+        let device = unsafe { Live::new(self.cupti, context) }.device();
+        let gpus = device.map_or_else(|_| self.all_gpus(), |device| vec![self.gpu(device)]);
+        for gpu in gpus {
+            // The bench's lock is what keeps its profiler from being used after this, so it is taken even without the gate.
+            gpu.gate.own(self.timeout);
+            let mut bench = lock(&gpu.bench);
+            if bench.profiler.as_ref().is_some_and(|profiler| profiler.context == context) {
+                self.note(self.release(&mut bench));
+            }
+            drop(bench);
+            gpu.gate.leave();
+        }
+    }
+
+    /// Takes the counters on `context`, which is current, so that a refusal shows before any launch. They are kept only
+    /// if `keep`.
+    pub(super) fn probe(&self, context: Live<'_>, keep: bool) -> Result<(), Fault> {
+        // SAFETY: the legacy stream always exists.
+        if unsafe { gpu::is_capturing(self.cuda, Stream::LEGACY) } {
+            self.tracker.found_capture(context.context, Stream::LEGACY);
+        }
+        let gpu = self.gpu(context.device()?);
+        let probed = self.alone(
+            &gpu,
+            Duration::ZERO,
+            |bench| {
+                let profiler = self.profiler_for(bench, context)?;
+                profiler.start()?;
+                profiler.stop()?;
+                Ok(())
+            },
+            keep,
+        );
+        probed.unwrap_or(Ok(()))
+    }
+
+    /// Decodes every GPU's launches, from outside a callback. It waits for as long as that takes.
+    pub(super) fn drain(&self, close: bool, cupti_is_gone: impl Fn() -> bool) {
+        self.closing.fetch_or(close, Ordering::SeqCst);
+        for gpu in self.all_gpus() {
+            let drain = |bench: &mut Bench| {
+                let Some(context) = bench.profiler.as_ref().map(|profiler| profiler.context) else {
+                    return Ok(());
+                };
+                let work = || if close { self.release(bench) } else { self.decode(bench) };
+                // SAFETY: the context cannot go while the bench is locked.
+                unsafe { context::within(self.cuda, context, work) }?
+            };
+            while !cupti_is_gone() {
+                if let Some(result) = self.alone(&gpu, Duration::from_secs(1), drain, !close) {
+                    self.note(result);
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Runs `work` with no launch on this GPU and no capture anywhere, if such a moment comes within `patience`. The
+    /// profiler is released afterwards, unless `keep` and the work succeeded.
+    fn alone(
+        &self,
+        gpu: &Gpu,
+        patience: Duration,
+        work: impl FnOnce(&mut Bench) -> Result<(), Fault>,
+        keep: bool,
+    ) -> Option<Result<(), Fault>> {
+        // Not while owning the gate: the capturing thread has launches to make before it ends its capture.
+        drop(self.tracker.quiet(patience)?);
+        gpu.gate.own(patience).then_some(())?;
+        let result = self.tracker.quiet(Duration::ZERO).map(|_quiet| {
+            let mut bench = lock(&gpu.bench);
+            let result = work(&mut bench);
+            if keep && result.is_ok() { result } else { result.and(self.release(&mut bench)) }
+        });
+        gpu.gate.leave();
+        result
+    }
+
+    /// What has been decoded since the last call, or the first failure.
+    pub(super) fn take(&self) -> Result<Profile, Fault> {
+        self.check()?;
+        let mut kernels = std::mem::take(&mut *lock(&self.collected));
+        kernels.sort_by_key(Kernel::index);
+        Ok(Profile { skipped: lock(&self.selector).take_skipped(kernels.len() as u64), kernels })
+    }
+
+    pub(super) fn check(&self) -> Result<(), Fault> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn note(&self, result: Result<(), Fault>) {
+        if let Err(fault) = result {
+            let _ = self.fault.set(fault);
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        self.fault.get().is_none() && !self.closing.load(Ordering::SeqCst)
+    }
+
+    fn gpu(&self, device: u32) -> Arc<Gpu> {
+        lock(&self.gpus).entry(device).or_default().clone()
+    }
+
+    fn all_gpus(&self) -> Vec<Arc<Gpu>> {
+        lock(&self.gpus).values().cloned().collect()
+    }
+}
