@@ -1,3 +1,42 @@
-//! Integration tests.
+//! Callbacks, counters and the loading of CUPTI, on the simulator or on a GPU.
 
-fn main() {}
+#[macro_use]
+mod driver;
+mod callbacks;
+mod catalog;
+#[path = "../../examples/common/mod.rs"]
+mod common;
+mod counters;
+mod examples;
+mod faults;
+mod loading;
+mod ranges;
+
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: callbacks::Counting = callbacks::Counting;
+
+/// A test named for its module and its function.
+#[macro_export]
+macro_rules! test {
+    ($function:ident) => {
+        sim::Test::new(
+            concat!(module_path!(), "::", stringify!($function)).trim_start_matches("cupti::"),
+            $function,
+        )
+    };
+}
+
+fn main() -> ExitCode {
+    let tests = [
+        callbacks::tests(),
+        catalog::tests(),
+        counters::tests(),
+        examples::tests(),
+        faults::tests(),
+        loading::tests(),
+        ranges::tests(),
+    ];
+    sim::main(tests.into_iter().flatten())
+}
