@@ -199,6 +199,11 @@ impl Subscription {
     ///
     /// Those of [`check`](Self::check), or CUPTI's refusal to unsubscribe.
     pub fn finish(self) -> Result<()> {
+        self.end()
+    }
+
+    /// [`finish`](Self::finish), for an owner that cannot give it up.
+    pub(crate) fn end(&self) -> Result<()> {
         let removed = hub::remove(&self.listener);
         self.check()?;
         removed.map_err(|failure| explain(self.tried.clone(), failure))

@@ -199,6 +199,7 @@ fn replay(
         if replay.with(|profiler| Ok(profiler.stop()?))? {
             let values = replay.with(|profiler| profiler.take_ranges(expected.len()))?;
             callbacks::muted(|| lock(&replay.profiler).take().map_or(Ok(()), Profiler::close))?;
+            replay.subscription.end()?;
             return Ok(name(expected, values));
         }
     }
