@@ -14,7 +14,8 @@
 //! ```
 
 use std::ffi::{CString, c_char, c_int, c_uint};
-use std::net::TcpListener;
+use std::net::{TcpListener, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -26,6 +27,13 @@ use tempfile::TempDir;
 use crate::{Holder, Test, node, wheels};
 
 const ROLE: &str = "host-engine";
+/// The node's library that [`with_simulated_user`] preloads.
+pub const SIMULATED_USER: &str = "libdcgmmoduleprofiling.so.3";
+
+/// Whether this process was started to be an [`Engine`]. A binary that is not a test then calls [`main`](crate::main).
+pub fn is_requested() -> bool {
+    env::args_os().nth(2).is_some_and(|name| name == ROLE)
+}
 
 /// The role that an [`Engine`] runs. A binary that starts one passes it to [`main`](crate::main).
 pub fn role() -> Test {
@@ -40,7 +48,7 @@ pub fn library() -> Result<PathBuf> {
 /// Makes libdcgm in `command` take the simulated node's word for who the user is. It shows MIG instances to root alone.
 pub fn with_simulated_user(command: &mut Command) -> &mut Command {
     match env::var_os(node::LIBRARIES) {
-        Some(folder) => command.env("LD_PRELOAD", PathBuf::from(folder).join("libdcgmmoduleprofiling.so.3")),
+        Some(folder) => command.env("LD_PRELOAD", PathBuf::from(folder).join(SIMULATED_USER)),
         None => command,
     }
 }
@@ -51,6 +59,33 @@ pub fn set_load(percent: u32) -> Result<()> {
     // Renamed into place, so that a sampler never sees half of it.
     fs::write(format!("{lock}.next"), percent.to_string())?;
     Ok(fs::rename(format!("{lock}.next"), format!("{lock}.load"))?)
+}
+
+/// Gives this process a loopback of its own, so that DCGM's default address can reach nobody else's engine.
+///
+/// Call it before any thread starts. Where that cannot be done, the test is ignored.
+pub fn isolate() -> Result<()> {
+    if fs::exists("/tmp/nv-hostengine")? {
+        crate::ignore("the machine has an engine's socket at the default path");
+    }
+    // SAFETY: these calls take no pointer.
+    if unsafe {
+        libc::unshare(libc::CLONE_NEWNET) != 0 && libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET) != 0
+    } {
+        crate::ignore("no network namespace can be made here");
+    }
+    let socket = UdpSocket::bind("0.0.0.0:0")?;
+    // SAFETY: all zeros is a valid `ifreq`, and the pointer is valid for the call.
+    let status = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as _));
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request)
+    };
+    if status != 0 {
+        crate::ignore("the namespace's loopback cannot be brought up");
+    }
+    Ok(())
 }
 
 /// A running engine. Dropping it kills it.
@@ -66,7 +101,10 @@ impl Engine {
     /// Starts one on a free port of loopback.
     pub fn on_tcp() -> Result<Self> {
         // Another test may take the port before the engine does.
-        let attempt = || Self::at(&TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string(), &[]);
+        let attempt = || {
+            let free = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+            Self::at(&free.to_string(), &[])
+        };
         attempt().or_else(|_| attempt())
     }
 
@@ -139,7 +177,8 @@ fn serve() -> Result<()> {
         let start = dcgm.get::<unsafe extern "C" fn(c_uint, *mut usize) -> c_int>(b"dcgmStartEmbedded")?;
         let status = start(1, &mut 0);
         ensure!(status == 0, "dcgmStartEmbedded returned {status}");
-        let listen = dcgm.get::<unsafe extern "C" fn(u16, *const c_char, c_uint) -> c_int>(b"dcgmEngineRun")?;
+        let listen =
+            dcgm.get::<unsafe extern "C" fn(u16, *const c_char, c_uint) -> c_int>(b"dcgmEngineRun")?;
         let status = listen(port, place.as_ptr(), is_tcp);
         ensure!(status == 0, "dcgmEngineRun returned {status}");
         crate::hold();

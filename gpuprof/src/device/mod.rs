@@ -11,7 +11,7 @@ use nvml_wrapper_sys::bindings::{
 };
 
 pub(crate) use engine::EngineAddress;
-pub(crate) use visible::{Usable, by_uuid, usable};
+pub(crate) use visible::{Usable, by_uuid, cuda_uuids, usable};
 
 use crate::load::{self, Failure, Nvml, call};
 

@@ -74,7 +74,8 @@ fn by_path(gpus: &[Gpu], path: &str) -> Option<Usable> {
     Some(Usable { gpu, mig_device: Some(at) })
 }
 
-fn cuda_uuids() -> Result<Vec<String>, Failure> {
+/// The UUID of each of CUDA's devices, by ordinal, without its `GPU-` or `MIG-`.
+pub(crate) fn cuda_uuids() -> Result<Vec<String>, Failure> {
     let cuda = load::cuda()?;
     // SAFETY: the pointer is valid for the call.
     let count = output(0, |count| unsafe { call!(cuda.cuDeviceGetCount(count)) })?;
