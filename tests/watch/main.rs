@@ -1,3 +1,27 @@
-//! Integration tests.
+//! Watches, on NVIDIA's real libdcgm.
 
-fn main() {}
+mod allocation;
+mod applications;
+mod common;
+mod faults;
+mod host;
+mod raw;
+mod routes;
+mod scale;
+mod sharing;
+mod values;
+
+fn main() -> std::process::ExitCode {
+    let parts = [
+        common::roles(),
+        allocation::tests(),
+        applications::tests(),
+        faults::tests(),
+        host::tests(),
+        routes::tests(),
+        scale::tests(),
+        sharing::tests(),
+        values::tests(),
+    ];
+    sim::main(parts.into_iter().flatten())
+}

@@ -1,0 +1,173 @@
+//! Engines that die, freeze and come back, and calls that fail.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
+
+use gpuprof::watch::{Route, Watcher};
+use sim::engine::Engine;
+use sim::{Holder, Node, Test};
+
+use crate::common::*;
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+/// What a loaded machine may add to a wait.
+const SLACK: Duration = Duration::from_secs(2);
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::new("a_killed_engine_on_tcp", || killed(Engine::on_tcp()?)),
+        Test::new("a_killed_engine_on_a_socket", || killed(Engine::on_socket(&[])?)),
+        Test::new("a_long_interval_does_not_delay_the_error", a_long_interval_does_not_delay_the_error),
+        Test::new("a_frozen_engine", a_frozen_engine),
+        Test::new("a_frozen_engine_strands_one_thread", a_frozen_engine_strands_one_thread),
+        Test::new("exit_does_not_wait_for_a_frozen_engine", exit_does_not_wait_for_a_frozen_engine)
+            .simulator_only(),
+        Test::new("a_restart_may_bring_other_instances", a_restart_may_bring_other_instances)
+            .on([Node::h100().set("MIG", 7)]),
+        Test::new("each_nvml_call_may_fail", each_nvml_call_may_fail).on([Node::h100().set("MIG", 2)]),
+    ]
+}
+
+/// Reads until an error, and says how long that took.
+fn until_error(watcher: &mut Watcher) -> (gpuprof::Error, Duration) {
+    let started = Instant::now();
+    (watcher.find_map(|reading| reading.err()).expect("the watch goes on"), started.elapsed())
+}
+
+/// Reads until a reading, which must hold a value that was sampled after `since`.
+fn expect_recovery(watcher: &mut Watcher, since: SystemTime) {
+    let reading = watcher.find_map(|reading| reading.ok()).expect("the watch goes on");
+    assert!(
+        reading.samples().all(|sample| sample.value().as_f64().is_some() && sample.time() > Some(since)),
+        "{reading:?}"
+    );
+}
+
+fn status(error: &gpuprof::Error) -> Option<i32> {
+    error.diagnosis()?.status()
+}
+
+fn killed(mut engine: Engine) -> Result {
+    let mut watchers = [temperature(&engine).timeout(TIMEOUT).start()?, temperature(&engine).start()?];
+    for _ in 0..2 {
+        watchers.iter_mut().try_for_each(|watcher| next(watcher).map(drop))?;
+        engine.kill();
+        for watcher in &mut watchers {
+            let (error, after) = until_error(watcher);
+            assert!(status(&error) == Some(-21) && after < Duration::from_secs(5), "{after:?}: {error}");
+            assert!(watcher.latest().is_err() && watcher.poll().is_err());
+        }
+        // The iterator says so again, rather than block.
+        assert!(until_error(&mut watchers[0]).1 < TIMEOUT + SLACK);
+        let restarted = SystemTime::now();
+        engine.restart()?;
+        watchers.iter_mut().for_each(|watcher| expect_recovery(watcher, restarted));
+    }
+    Ok(())
+}
+
+fn a_long_interval_does_not_delay_the_error() -> Result {
+    let mut engine = Engine::on_tcp()?;
+    let mut watcher = temperature(&engine).every(Duration::from_secs(3600)).start()?;
+    next(&mut watcher)?;
+    engine.restart()?;
+    assert!(until_error(&mut watcher).1 < Duration::from_secs(5));
+    expect_recovery(&mut watcher, SystemTime::UNIX_EPOCH);
+    engine.freeze();
+    let (error, after) = until_error(&mut watcher);
+    assert!(status(&error) == Some(-11) && after < Duration::from_secs(4) + SLACK, "{after:?}: {error}");
+    Ok(())
+}
+
+fn a_frozen_engine() -> Result {
+    let mut engine = Engine::on_tcp()?;
+    let mut watcher = temperature(&engine).timeout(TIMEOUT).start()?;
+    for is_thawed in [true, false] {
+        next(&mut watcher)?;
+        let region = watcher.region()?;
+        engine.freeze();
+        sleep(3 * TIMEOUT);
+        assert!(watcher.latest().is_err() && watcher.poll().is_err() && region.finish().is_err());
+        for _ in 0..2 {
+            let (error, after) = until_error(&mut watcher);
+            assert!(status(&error) == Some(-11) && after < TIMEOUT + SLACK, "{after:?}: {error}");
+        }
+        let back = SystemTime::now();
+        if is_thawed {
+            engine.thaw()
+        } else {
+            engine.restart()?
+        }
+        expect_recovery(&mut watcher, back);
+    }
+    Ok(())
+}
+
+fn a_frozen_engine_strands_one_thread() -> Result {
+    let (frozen, healthy) = (Engine::on_socket(&[])?, Engine::on_socket(&[])?);
+    let (watcher, mut other) = (temperature(&frozen).start()?, temperature(&healthy).start()?);
+    let threads = watch_threads();
+    frozen.freeze();
+    sleep(3 * FAST);
+    let started = Instant::now();
+    drop(watcher);
+    assert!(started.elapsed() < Duration::from_millis(500));
+    for _ in 0..10 {
+        let started = Instant::now();
+        assert_eq!(status(&temperature(&frozen).timeout(FAST).start().unwrap_err()), Some(-11));
+        assert!(started.elapsed() < FAST + SLACK);
+    }
+    eventually(|| watch_threads() <= threads);
+    assert!(other.poll().is_ok() && next(&mut other).is_ok());
+    frozen.thaw();
+    eventually(|| watch_threads() < threads);
+    Ok(next(&mut temperature(&frozen).start()?).map(drop)?)
+}
+
+fn exit_does_not_wait_for_a_frozen_engine() -> Result {
+    let engine = Engine::on_tcp()?;
+    let client = Holder::start(sim::role("client-watch").env("GPUPROF_DCGM_HOST", engine.address()))?;
+    engine.freeze();
+    sleep(3 * FAST);
+    let started = Instant::now();
+    client.release()?;
+    assert!(started.elapsed() < SLACK);
+    Ok(())
+}
+
+fn a_restart_may_bring_other_instances() -> Result {
+    let engine = Engine::on_tcp()?;
+    let address = engine.address().to_owned();
+    let mut watcher = dcp(through(&engine)).start()?;
+    assert_eq!(next(&mut watcher)?.rows().len(), 8);
+    drop(engine);
+    until_error(&mut watcher);
+    let _engine = Engine::at(&address, &[("GPUPROF_SIM_MIG", "2")])?;
+    let reading = watcher.find_map(|reading| reading.ok()).unwrap();
+    assert!(reading.rows().len() == 3 && is_as_simulated(&reading));
+    Ok(())
+}
+
+fn each_nvml_call_may_fail() -> Result {
+    let attempt = || {
+        let mut watcher = dcp(Route::Nvml).start()?;
+        let reading = next(&mut watcher);
+        watcher.finish().and(reading)
+    };
+    attempt()?;
+    for call in sim::control::called().iter().filter(|call| call.starts_with("nvml")) {
+        sim::control::fail(call, 999, 0);
+        // A fact that is missing is no error, but a number must be right.
+        for row in attempt().iter().flat_map(|reading| reading.rows()) {
+            let value = row.get(gpuprof::watch::Field::SM_ACTIVE).unwrap().as_f64();
+            assert!(
+                value.is_none_or(|value| (value - simulated_sm_active(row.entity())).abs() < 1e-9),
+                "{call}"
+            );
+        }
+        sim::control::heal();
+        assert_eq!(sim::control::live("gpm sample"), 0, "{call}");
+        assert!(is_as_simulated(&attempt()?), "{call}");
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! An embedded engine leaves its host process as it was.
+
+use std::{env, fs, mem, ptr};
+
+use gpuprof::Error;
+use gpuprof::watch::{Field, Route, Watch};
+use sim::engine::Engine;
+use sim::{Node, Test};
+
+use crate::common::*;
+use crate::raw::Client;
+
+pub fn tests() -> Vec<Test> {
+    let both = || [Node::h100(), Node::a100()];
+    vec![
+        Test::new("embedding_changes_nothing_in_the_process", embedding_changes_nothing)
+            .on([Node::a100().env("DCGM_HOME_DIR", "/")]),
+        Test::new("embedding_prints_and_writes_nothing", embedding_prints_and_writes_nothing)
+            .on(both())
+            .simulator_only(),
+        Test::role("exit-while-watching", exit_while_watching),
+        Test::new(
+            "an_engine_embedded_by_another_library_is_a_conflict",
+            another_embedded_engine_is_a_conflict,
+        ),
+        Test::new("a_dead_engine_raises_no_sigpipe", a_dead_engine_raises_no_sigpipe),
+        Test::new("starts_and_stops_leak_nothing", starts_and_stops_leak_nothing),
+        Test::new("a_forked_child_exits", a_forked_child_exits).simulator_only(),
+    ]
+}
+
+fn handler(signal: i32) -> usize {
+    // SAFETY: all zeros is a valid `sigaction`, and with a null action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}
+
+fn embedding_changes_nothing() -> Result {
+    let state = || ((1..32).map(handler).collect::<Vec<_>>(), env::current_dir().unwrap());
+    let before = state();
+    for _ in 0..2 {
+        let mut watcher = dcp(Route::Embedded).start()?;
+        next(&mut watcher)?;
+        assert_eq!(state(), before);
+        watcher.finish()?;
+    }
+    assert_eq!(state(), before);
+    Ok(())
+}
+
+fn exit_while_watching() -> Result {
+    let route = env::args().nth(3).map_or(Route::Embedded, Route::Engine);
+    let mut watcher = dcp(route).start()?;
+    next(&mut watcher)?;
+    std::process::exit(7)
+}
+
+fn embedding_prints_and_writes_nothing() -> Result {
+    let (folder, engine) = (tempfile::tempdir()?, Engine::on_tcp()?);
+    for arguments in [&[][..], &[engine.address()]] {
+        assert_eq!(
+            expect_status(sim::role("exit-while-watching").args(arguments).current_dir(&folder), 7),
+            ""
+        );
+    }
+    assert_eq!(fs::read_dir(&folder)?.count(), 0);
+    Ok(())
+}
+
+fn another_embedded_engine_is_a_conflict() -> Result {
+    let other = Client::embed();
+    let watch = Watch::new([TEMPERATURE]).every(FAST).route(Route::Embedded);
+    let error = watch.start().unwrap_err();
+    assert!(matches!(error, Error::Conflict(_)) && error.to_string().contains("embedded"), "{error}");
+    other.groups();
+    other.stop_embedded();
+    Ok(next(&mut watch.start()?).map(drop)?)
+}
+
+/// A Rust program ignores SIGPIPE, but one that only holds a Rust library may not.
+fn a_dead_engine_raises_no_sigpipe() -> Result {
+    let mut engine = Engine::on_socket(&[])?;
+    // SAFETY: no handler is involved.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let watcher = temperature(&engine).start()?;
+    for _ in 0..5 {
+        eventually(|| watcher.poll().is_ok());
+        std::thread::scope(|scope| {
+            scope.spawn(|| while watcher.poll().is_ok() {});
+            engine.kill();
+        });
+        engine.restart()?;
+    }
+    Ok(())
+}
+
+fn starts_and_stops_leak_nothing() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let cycle = || temperature(&engine).start()?.finish();
+    let counts = || ["fd", "task"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
+    cycle()?;
+    let before = counts();
+    (0..100).try_for_each(|_| cycle())?;
+    eventually(|| counts().iter().zip(before).all(|(&now, before)| now <= before));
+    Ok(())
+}
+
+fn a_forked_child_exits() -> Result {
+    let mut watcher = Watch::new(Field::DCP).every(FAST).route(Route::Embedded).start()?;
+    next(&mut watcher)?;
+    let mut status = 0;
+    // SAFETY: the child only exits, and the pointer is valid for the call.
+    unsafe {
+        match libc::fork() {
+            0 => libc::exit(7),
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    assert!(libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 7, "{status:#x}");
+    assert_goes_on(&watcher);
+    Ok(())
+}

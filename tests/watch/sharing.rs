@@ -1,0 +1,125 @@
+//! Who holds the counters, before Hopper.
+
+use std::panic;
+
+use gpuprof::Error;
+use gpuprof::watch::{Blank, Field, PauseDcgm, Route, Watch};
+use sim::engine::Engine;
+use sim::{Holder, Node, Test};
+
+use crate::common::*;
+
+pub fn tests() -> Vec<Test> {
+    let test = |name, body: fn() -> Result| Test::new(name, body).on([Node::a100()]).simulator_only();
+    vec![
+        test(
+            "a_second_engine_conflicts_and_a_client_does_not",
+            a_second_engine_conflicts_and_a_client_does_not,
+        ),
+        test("an_unprivileged_process_may_not_embed", an_unprivileged_process_may_not_embed)
+            .on([Node::a100(), Node::a100_mig()]),
+        test("a_hidden_holder_is_a_conflict", a_hidden_holder_is_a_conflict).on([Node::busy()]),
+        test("a_dropped_watch_frees_the_counters_at_once", a_dropped_watch_frees_the_counters_at_once),
+        test("a_pause_lends_the_counters", a_pause_lends_the_counters),
+        test("a_pause_ends_on_a_panic_or_an_exit", a_pause_ends_on_a_panic_or_an_exit),
+        test("a_guard_resumes_after_a_kill", a_guard_resumes_after_a_kill),
+        test("a_failed_resume_is_reported", a_failed_resume_is_reported),
+        Test::role("pause", pause),
+    ]
+}
+
+fn a_second_engine_conflicts_and_a_client_does_not() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let holder = dcp(through(&engine)).start()?;
+    let example = || {
+        let mut example = sim::example("dcp_watch");
+        example.env("GPUPROF_DCGM_HOST", engine.address());
+        example
+    };
+    let text = expect_status(example().arg("--embedded"), 4);
+    assert!(text.contains("-37") && text.contains(engine.address()), "{text}");
+    assert!(expect_status(&mut example(), 0).contains("SMACT 0.800"));
+    holder.finish()?;
+    Holder::start(&mut sim::role("embedded-watch"))?.release()?;
+    Ok(())
+}
+
+fn an_unprivileged_process_may_not_embed() -> Result {
+    expect_output(sim::unprivileged(sim::example("dcp_watch").arg("--embedded"))?, 3);
+    Ok(())
+}
+
+fn a_hidden_holder_is_a_conflict() -> Result {
+    assert!(matches!(dcp(Route::Embedded).start(), Err(Error::Conflict(_))));
+    // Other fields need no counters.
+    Ok(next(&mut Watch::new([TEMPERATURE]).every(FAST).route(Route::Embedded).start()?).map(drop)?)
+}
+
+fn a_dropped_watch_frees_the_counters_at_once() -> Result {
+    let watcher = dcp(Route::Embedded).start()?;
+    assert_eq!(sim::control::live("counters"), 1);
+    drop(watcher);
+    assert_eq!(sim::control::live("counters"), 0);
+    Ok(())
+}
+
+fn counters_are_free() -> bool {
+    dcp(Route::Embedded).start().is_ok()
+}
+
+fn a_pause_lends_the_counters() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watcher = dcp(through(&engine)).start()?;
+    assert!(!counters_are_free());
+    let (first, second) = (PauseDcgm::at(engine.address())?, PauseDcgm::at(engine.address())?);
+    eventually(|| watcher.poll().unwrap().get(Field::SM_ACTIVE).unwrap().blank() == Some(Blank::NoData));
+    first.finish()?;
+    assert!(counters_are_free());
+    drop(second);
+    assert!(!counters_are_free());
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+fn pause() -> Result {
+    let _paused = PauseDcgm::start()?;
+    sim::hold();
+    std::process::exit(0)
+}
+
+fn a_pause_ends_on_a_panic_or_an_exit() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watcher = dcp(through(&engine)).start()?;
+    let address = engine.address();
+    let outcome = panic::catch_unwind(|| {
+        let _paused = PauseDcgm::at(address).unwrap();
+        panic::resume_unwind(Box::new(counters_are_free()))
+    });
+    assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&true));
+    assert!(!counters_are_free());
+
+    let pauser = Holder::start(sim::role("pause").env("GPUPROF_DCGM_HOST", address))?;
+    assert!(counters_are_free());
+    pauser.release()?;
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+fn a_guard_resumes_after_a_kill() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watcher = dcp(through(&engine)).start()?;
+    drop(Holder::start(sim::role("pause").env("GPUPROF_DCGM_HOST", engine.address()))?);
+    assert!(counters_are_free());
+    drop(PauseDcgm::at(engine.address())?);
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+fn a_failed_resume_is_reported() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let _watcher = dcp(through(&engine)).start()?;
+    let paused = PauseDcgm::at(engine.address())?;
+    let _holder = dcp(Route::Embedded).start()?;
+    assert_eq!(paused.finish().unwrap_err().diagnosis().and_then(|why| why.status()), Some(-37));
+    Ok(())
+}
