@@ -1,0 +1,185 @@
+//! The buffers that CUPTI fills. Its callbacks only move a buffer between lists, and never wait for a consumer.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::collections::{BTreeMap, VecDeque};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use cupti_sys::*;
+
+use super::walk::walk;
+use crate::load::{self, Cupti};
+use crate::trace::{bell, lock};
+
+/// Small, because from 13.0 each thread holds one; still, some 500 launches share the cost of changing it.
+const SIZE: usize = 128 << 10;
+const LAYOUT: Layout = Layout::new::<[u64; SIZE / 8]>();
+const MAX_FREE: usize = 32;
+/// Past this many undecoded buffers, the records of further ones are counted and dropped.
+const MAX_FULL: usize = 128;
+/// Past this many in CUPTI's hands, requests are declined and CUPTI counts what it drops.
+const MAX_LENT: usize = 1024;
+/// CUPTI may sit on full buffers for long, so after lending this many the collector asks for them.
+const LENT_BETWEEN_FLUSHES: usize = 64;
+/// 12.9. Earlier releases can crash when a request is declined.
+const MAY_DECLINE: u32 = 28;
+
+/// `SIZE` bytes, of which those from `valid` on are zero.
+pub struct Buffer {
+    memory: NonNull<u8>,
+    valid: usize,
+    /// No record in it was made before this time.
+    pub since: u64,
+}
+
+// SAFETY: it owns its memory.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    fn new() -> Option<Self> {
+        // SAFETY: the layout's size is not zero.
+        Some(Self { memory: NonNull::new(unsafe { alloc_zeroed(LAYOUT) })?, valid: 0, since: 0 })
+    }
+
+    pub fn records(&self) -> &[u8] {
+        // SAFETY: the memory is initialised, ours alone, and at least this long.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), self.valid) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: it came from `new`, and CUPTI does not hold it: a lent buffer is forgotten until it returns.
+        unsafe { dealloc(self.memory.as_ptr(), LAYOUT) };
+    }
+}
+
+struct Pool {
+    /// Set while a trace runs.
+    cupti: Option<&'static Cupti>,
+    free: Vec<Buffer>,
+    /// The `since` of each, by address.
+    lent: BTreeMap<usize, u64>,
+    full: VecDeque<Buffer>,
+    /// A time that has passed. The callbacks read no clock, since that would be a call into CUPTI.
+    time: u64,
+    lent_since_flush: usize,
+    dropped: u64,
+}
+
+impl Pool {
+    const fn new(cupti: Option<&'static Cupti>) -> Self {
+        Self {
+            cupti,
+            free: Vec::new(),
+            lent: BTreeMap::new(),
+            full: VecDeque::new(),
+            time: 0,
+            lent_since_flush: 0,
+            dropped: 0,
+        }
+    }
+}
+
+static POOL: Mutex<Pool> = Mutex::new(Pool::new(None));
+
+/// Frees every buffer but those that CUPTI holds. After a fatal error it never returns them, so none is waited for.
+pub fn reset(cupti: Option<&'static Cupti>) {
+    *lock(&POOL) = Pool::new(cupti);
+}
+
+pub unsafe extern "C" fn requested(memory: *mut *mut u8, size: *mut usize, max_records: *mut usize) {
+    let buffer = if load::forked() { Buffer::new() } else { lend() }.map(std::mem::ManuallyDrop::new);
+    // SAFETY: CUPTI passes three valid pointers.
+    unsafe {
+        *memory = buffer.as_ref().map_or(null_mut(), |buffer| buffer.memory.as_ptr());
+        *size = if buffer.is_some() { SIZE } else { 0 };
+        *max_records = 0;
+    }
+}
+
+fn lend() -> Option<Buffer> {
+    let mut pool = lock(&POOL);
+    if pool.lent.len() >= MAX_LENT && pool.cupti.is_some_and(|cupti| cupti.version >= MAY_DECLINE) {
+        return None;
+    }
+    let buffer = pool.free.pop().or_else(Buffer::new)?;
+    let time = pool.time;
+    pool.lent.insert(buffer.memory.as_ptr().expose_provenance(), time);
+    pool.lent_since_flush += 1;
+    if pool.lent_since_flush == LENT_BETWEEN_FLUSHES {
+        bell::ring();
+    }
+    Some(buffer)
+}
+
+pub unsafe extern "C" fn completed(_: CUcontext, _: u32, memory: *mut u8, size: usize, valid: usize) {
+    // A buffer of another size was lent by a tool that had registered before.
+    let Some(memory) = NonNull::new(memory).filter(|_| size == SIZE && !load::forked()) else { return };
+    let mut pool = lock(&POOL);
+    let since = pool.lent.remove(&memory.as_ptr().addr()).unwrap_or(0);
+    let buffer = Buffer { memory, valid: valid.min(SIZE), since };
+    let Some(cupti) = pool.cupti else { return };
+    if pool.full.len() < MAX_FULL {
+        pool.full.push_back(buffer);
+        drop(pool);
+        return bell::ring();
+    }
+    drop(pool);
+    let mut count = 0;
+    // SAFETY: CUPTI filled it.
+    unsafe {
+        walk(cupti, buffer.records(), |kind, _| count += u64::from(kind != CUPTI_ACTIVITY_KIND_CONTEXT))
+    };
+    lock(&POOL).dropped += count;
+    recycle(buffer);
+}
+
+/// Zeroes a buffer here, so that CUPTI need not on the program's thread.
+pub fn recycle(mut buffer: Buffer) {
+    // SAFETY: the memory is ours alone, and at least this long.
+    unsafe { buffer.memory.write_bytes(0, std::mem::take(&mut buffer.valid)) };
+    let mut pool = lock(&POOL);
+    if pool.free.len() < MAX_FREE && pool.cupti.is_some() {
+        pool.free.push(buffer);
+    }
+}
+
+/// What CUPTI has delivered.
+pub struct Delivery {
+    pub buffers: VecDeque<Buffer>,
+    pub dropped: u64,
+    /// With these buffers, every record made before this time has been delivered.
+    pub settled: u64,
+}
+
+/// Notes the time of a flush. It comes back later than any before, even if the clock has been set back.
+pub fn before_flush(time: u64) -> u64 {
+    let mut pool = lock(&POOL);
+    pool.time = time.max(pool.time + 1);
+    pool.lent_since_flush = 0;
+    pool.time
+}
+
+pub fn wants_flush() -> bool {
+    lock(&POOL).lent_since_flush >= LENT_BETWEEN_FLUSHES
+}
+
+pub fn take() -> Delivery {
+    let mut pool = lock(&POOL);
+    // Should CUPTI keep an empty buffer in reserve, no flush would bring it back, and there is nothing to wait for.
+    let has_records = |address: usize| {
+        // SAFETY: a lent buffer is freed only after leaving `lent`, under this lock. CUPTI writes a record's kind as one
+        // aligned word, and never zero.
+        let kind = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address)) };
+        kind.load(Ordering::Relaxed) != 0
+    };
+    let oldest =
+        pool.lent.iter().filter(|(address, _)| has_records(**address)).map(|(_, since)| *since).min();
+    Delivery {
+        settled: oldest.unwrap_or(pool.time),
+        buffers: std::mem::take(&mut pool.full),
+        dropped: std::mem::take(&mut pool.dropped),
+    }
+}

@@ -1,0 +1,170 @@
+//! Gives each record its name, at the cost of one small lookup.
+
+use std::ffi::{CStr, c_char};
+
+use cupti_sys::{CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_CB_DOMAIN_RUNTIME_API};
+use foldhash::HashMap;
+
+use crate::callbacks::demangle;
+use crate::load::{Cupti, call};
+use crate::trace::batch::{Batch, Name};
+
+const SYMBOL_CACHE_BYTES: usize = 16 << 20;
+
+/// A name that follows from a record's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Label {
+    Function { runtime: bool, id: u32 },
+    Memcpy { direction: u8, from: u8, to: u8 },
+    Memset(u32),
+    Allocation(u32),
+    Free(u32),
+    Wait(u32),
+}
+
+impl Label {
+    /// One word, which hashes faster than the enum does.
+    #[inline]
+    fn key(self) -> u64 {
+        let (tag, value): (u64, u32) = match self {
+            Self::Function { runtime, id } => (runtime.into(), id),
+            Self::Memcpy { direction, from, to } => (2, u32::from_le_bytes([direction, from, to, 0])),
+            Self::Memset(memory) => (3, memory),
+            Self::Allocation(memory) => (4, memory),
+            Self::Free(memory) => (5, memory),
+            Self::Wait(kind) => (6, kind),
+        };
+        tag << 32 | u64::from(value)
+    }
+
+    /// In Kineto's words, which HTA matches on. The lists follow CUPTI's enums.
+    fn text(self, cupti: &Cupti) -> String {
+        const DIRECTIONS: [&str; 10] =
+            ["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"];
+        const MEMORY: [&str; 7] =
+            ["Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static"];
+        const WAITS: [&str; 4] = ["Event Sync", "Stream Wait Event", "Stream Sync", "Context Sync"];
+        let word = |words: &[&'static str], value: u32| {
+            words.get((value as usize).wrapping_sub(1)).copied().unwrap_or("Unknown")
+        };
+        match self {
+            Self::Function { runtime, id } => function(cupti, runtime, id),
+            Self::Memcpy { direction, from, to } => format!(
+                "Memcpy {} ({} -> {})",
+                word(&DIRECTIONS, direction.into()),
+                word(&MEMORY, from.into()),
+                word(&MEMORY, to.into())
+            ),
+            Self::Memset(memory) => format!("Memset ({})", word(&MEMORY, memory)),
+            Self::Allocation(memory) => format!("Allocation ({})", word(&MEMORY, memory)),
+            Self::Free(memory) => format!("Free ({})", word(&MEMORY, memory)),
+            Self::Wait(kind) => word(&WAITS, kind).to_owned(),
+        }
+    }
+}
+
+/// CUPTI's name for a function, less the release that it appends to the runtime's: `cudaMalloc_v3020`.
+fn function(cupti: &Cupti, runtime: bool, id: u32) -> String {
+    let domain = if runtime { CUPTI_CB_DOMAIN_RUNTIME_API } else { CUPTI_CB_DOMAIN_DRIVER_API };
+    let mut name = std::ptr::null();
+    // SAFETY: the pointer is valid for the call.
+    if unsafe { call!(cupti.cuptiGetCallbackName(domain, id, &mut name)) }.is_err() || name.is_null() {
+        return format!("{} function {id}", if runtime { "runtime" } else { "driver" });
+    }
+    // SAFETY: it is a static C string.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    match name.rsplit_once("_v") {
+        Some((stem, release)) if release.parse::<u32>().is_ok_and(|release| release >= 1000) => {
+            stem.to_owned()
+        }
+        _ => name.into_owned(),
+    }
+}
+
+#[derive(Debug)]
+struct Known {
+    name: Name,
+    /// Whether it is of a function that can give work to a GPU.
+    launches: bool,
+    /// The batch that last used it, and its index there.
+    used: (u64, u32),
+}
+
+#[derive(Debug, Default)]
+pub struct Names {
+    batch: u64,
+    labels: HashMap<u64, Known>,
+    /// Good for one batch only: before 13.4.1, an address can come to hold another name.
+    addresses: HashMap<usize, u32>,
+    symbols: HashMap<Box<[u8]>, Name>,
+    symbol_bytes: usize,
+}
+
+impl Names {
+    pub fn next_batch(&mut self) {
+        self.batch += 1;
+        self.addresses.clear();
+    }
+
+    /// The name's index in `batch`, and whether it is of a function that launches work.
+    #[inline]
+    pub fn label(&mut self, cupti: &Cupti, label: Label, batch: &mut Batch) -> (u32, bool) {
+        match self.labels.get(&label.key()) {
+            Some(known) if known.used.0 == self.batch => (known.used.1, known.launches),
+            _ => self.add_label(cupti, label, batch),
+        }
+    }
+
+    #[cold]
+    fn add_label(&mut self, cupti: &Cupti, label: Label, batch: &mut Batch) -> (u32, bool) {
+        let known = self.labels.entry(label.key()).or_insert_with(|| {
+            let text = label.text(cupti);
+            let launches = ["Launch", "Memcpy", "Memset"].iter().any(|verb| text.contains(verb));
+            Known { name: Name::new(text), launches, used: (0, 0) }
+        });
+        known.used = (self.batch, batch.add_name(known.name.clone()));
+        (known.used.1, known.launches)
+    }
+
+    /// The index in `batch` of a kernel's demangled name.
+    ///
+    /// # Safety
+    ///
+    /// `symbol` must be null or a C string.
+    #[inline]
+    pub unsafe fn kernel(&mut self, symbol: *const c_char, batch: &mut Batch) -> u32 {
+        match self.addresses.get(&symbol.addr()) {
+            Some(&index) => index,
+            // SAFETY: the caller's promise.
+            None => self.add_kernel(
+                symbol.addr(),
+                unsafe { c_text(symbol) }.unwrap_or(b"(unnamed kernel)"),
+                batch,
+            ),
+        }
+    }
+
+    #[cold]
+    fn add_kernel(&mut self, address: usize, symbol: &[u8], batch: &mut Batch) -> u32 {
+        let name = self.symbols.get(symbol).cloned().unwrap_or_else(|| {
+            if self.symbol_bytes > SYMBOL_CACHE_BYTES {
+                (self.symbols, self.symbol_bytes) = Default::default();
+            }
+            let name = Name::new(demangle(&String::from_utf8_lossy(symbol)));
+            self.symbol_bytes += 128 + symbol.len() + name.text().len();
+            self.symbols.insert(symbol.into(), name.clone());
+            name
+        });
+        let index = batch.add_name(name);
+        self.addresses.insert(address, index);
+        index
+    }
+}
+
+/// # Safety
+///
+/// `text` must be null, or a C string that outlives the result.
+pub unsafe fn c_text<'a>(text: *const c_char) -> Option<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())
+}

@@ -1,0 +1,158 @@
+//! One trace's share of the records: its summary, what it keeps, and its sinks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::batch::Entry;
+use super::sink::Outlet;
+use super::store::Store;
+use super::{Activity, Batch, Gpu, Info, Kinds, Losses, Summarizer, Trace, readings};
+use crate::Result;
+use crate::watch::Reading;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Recording,
+    /// It waits for its last records, and wants no new ones made.
+    Quiet,
+}
+
+#[derive(Debug)]
+pub struct Session {
+    pub id: u64,
+    pub kinds: Kinds,
+    pub phase: Phase,
+    pub flush_every: Duration,
+    /// For the sinks, which get the whole run.
+    info: Info,
+    /// Since the last `take`, as are the summary and the store.
+    losses: Losses,
+    taken: Duration,
+    summarizer: Summarizer,
+    store: Store,
+    outlets: Vec<Outlet>,
+    /// Records that ended before this belong only to the traces that were running then.
+    since: u64,
+}
+
+impl Session {
+    pub fn new(
+        kinds: Kinds,
+        rank: Option<u32>,
+        flush_every: Duration,
+        store: Store,
+        outlets: Vec<Outlet>,
+    ) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let program =
+            std::env::current_exe().ok().and_then(|path| Some(path.file_name()?.display().to_string()));
+        Self {
+            id: NEXT.fetch_add(1, Ordering::Relaxed),
+            kinds,
+            phase: Phase::Recording,
+            flush_every,
+            info: Info {
+                pid: std::process::id(),
+                program: program.unwrap_or_default(),
+                rank,
+                ..Info::default()
+            },
+            losses: Losses::default(),
+            taken: Duration::ZERO,
+            summarizer: Summarizer::new(),
+            store,
+            outlets,
+            since: 0,
+        }
+    }
+
+    pub fn begin(&mut self, cupti_version: u32, now: u64, after_others: bool) {
+        self.info.cupti_version = cupti_version;
+        self.info.start = Duration::from_nanos(now);
+        self.since = if after_others { now } else { 0 };
+    }
+
+    /// Lets the sinks know that the trace has begun, so that even an early crash leaves a journal.
+    pub fn announce(&mut self) {
+        let nothing = Arc::default();
+        self.outlets.iter_mut().for_each(|outlet| outlet.send(&self.info, &nothing));
+    }
+
+    pub fn add_reading(&mut self, reading: &Reading, now: u64) {
+        self.add(&Arc::new(readings::batch(reading, &self.info)), now);
+    }
+
+    pub fn add(&mut self, batch: &Arc<Batch>, now: u64) {
+        let (kinds, since) = (self.kinds, self.since);
+        let wanted = |entry: &Entry| kinds.contains(entry.activity.kinds()) && entry.end >= since;
+        let whole = kinds.contains(Kinds::default()) && since == 0 && !is_nvtx(batch)
+            || batch.entries.iter().all(|entry| wanted(entry) && entry.start >= since);
+        let part;
+        let batch = if whole {
+            batch
+        } else {
+            part = Arc::new(batch.filter_map(|entry| {
+                // A scope may have been open for hours.
+                let clipped = matches!(entry.activity, Activity::Scope(_));
+                wanted(entry)
+                    .then(|| Entry { start: entry.start.max(if clipped { since } else { 0 }), ..*entry })
+            }));
+            &part
+        };
+        if !batch.entries.is_empty() {
+            self.summarizer.add(batch);
+            self.store.add(batch, now);
+            self.outlets.iter_mut().for_each(|outlet| outlet.send(&self.info, batch));
+        }
+    }
+
+    pub fn note(&mut self, losses: &Losses, gpus: &[Gpu]) {
+        let scoped = self.kinds.intersects(Kinds::SCOPES | Kinds::NVTX);
+        let losses = Losses { unknown_scope: if scoped { losses.unknown_scope } else { 0 }, ..*losses };
+        self.losses.add(&losses);
+        self.info.losses.add(&losses);
+        if self.info.gpus != gpus {
+            self.info.gpus = gpus.to_vec();
+        }
+    }
+
+    /// As a trace taken now would have it.
+    fn info(&mut self, now: u64) -> Info {
+        let slow_sink = self.outlets.iter().map(Outlet::missed).max().unwrap_or(0);
+        let losses = Losses { over_limit: self.store.lost(now), slow_sink, ..self.losses };
+        Info { losses, start: self.info.start.max(self.taken), ..self.info.clone() }
+    }
+
+    pub fn summary(&mut self, now: u64) -> super::Summary {
+        let info = self.info(now);
+        self.summarizer.summary_with(&info)
+    }
+
+    /// The parts of a [`Trace`] of what is kept now. A look-back trace's summary is of those alone.
+    pub fn snapshot(&mut self, now: u64) -> (Info, Option<Vec<Arc<Batch>>>, Option<super::Summary>) {
+        let summary = (!self.store.looks_back()).then(|| self.summary(now));
+        (self.info(now), self.store.batches(now), summary)
+    }
+
+    pub fn take(&mut self, now: u64) -> Trace {
+        let info = self.info(now);
+        let summary = std::mem::take(&mut self.summarizer).summary_with(&info);
+        let trace = Trace::new(info, self.store.batches(now), Some(summary));
+        self.store.clear();
+        (self.losses, self.taken) = (Losses::default(), Duration::from_nanos(now));
+        trace
+    }
+
+    /// Lets every sink finish, and returns the first error.
+    pub fn close_sinks(&mut self, cut_short: bool, patience: Duration) -> Result<()> {
+        self.info.cut_short |= cut_short;
+        self.outlets.iter_mut().for_each(|outlet| outlet.close(&self.info));
+        self.outlets.iter_mut().map(|outlet| outlet.wait(patience)).fold(Ok(()), Result::and)
+    }
+}
+
+/// NVTX ranges never share a batch with CUPTI's records, and come last among open scopes.
+fn is_nvtx(batch: &Batch) -> bool {
+    batch.entries.last().is_some_and(|entry| entry.activity.kinds() == Kinds::NVTX)
+}

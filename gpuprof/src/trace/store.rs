@@ -1,0 +1,111 @@
+//! The records that a trace keeps in memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Batch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Nothing,
+    /// From the start, until the limit is reached.
+    First,
+    Last(Duration),
+}
+
+#[derive(Debug)]
+struct Kept {
+    batch: Arc<Batch>,
+    /// When its last record ended.
+    end: u64,
+    bytes: usize,
+}
+
+#[derive(Debug)]
+pub struct Store {
+    keep: Keep,
+    limit: usize,
+    kept: VecDeque<Kept>,
+    bytes: usize,
+    lost: u64,
+    /// The batches that a look-back trace gave up while still in its window: their ends, and their records.
+    evicted: VecDeque<(u64, u64)>,
+}
+
+impl Store {
+    pub fn new(keep: Keep, limit: usize) -> Self {
+        Self { keep, limit, kept: VecDeque::new(), bytes: 0, lost: 0, evicted: VecDeque::new() }
+    }
+
+    pub fn looks_back(&self) -> bool {
+        matches!(self.keep, Keep::Last(_))
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.keep, self.limit);
+    }
+
+    pub fn add(&mut self, batch: &Arc<Batch>, now: u64) {
+        if self.keep == Keep::Nothing {
+            return;
+        }
+        let bytes = batch.bytes();
+        if self.keep == Keep::First && (self.lost > 0 || self.bytes + bytes > self.limit) {
+            self.lost += batch.entries.len() as u64;
+            return;
+        }
+        let end = batch.entries.iter().map(|entry| entry.end).max().unwrap_or(0);
+        self.kept.push_back(Kept { batch: batch.clone(), end, bytes });
+        self.bytes += bytes;
+        self.trim(now);
+    }
+
+    fn window_start(&self, now: u64) -> u64 {
+        match self.keep {
+            Keep::Last(window) => now.saturating_sub(window.as_nanos().try_into().unwrap_or(u64::MAX)),
+            _ => 0,
+        }
+    }
+
+    fn trim(&mut self, now: u64) {
+        const MAX_EVICTED: usize = 1 << 14;
+        let start = self.window_start(now);
+        while let Some(oldest) = self.kept.front()
+            && (oldest.end < start || self.bytes > self.limit)
+        {
+            let count = oldest.batch.entries.iter().filter(|entry| entry.end >= start).count() as u64;
+            self.lost += count;
+            let crowded = self.evicted.len() >= MAX_EVICTED;
+            match self.evicted.back_mut() {
+                Some(last) if crowded => *last = (last.0.max(oldest.end), last.1 + count),
+                _ => self.evicted.push_back((oldest.end, count)),
+            }
+            self.bytes -= oldest.bytes;
+            self.kept.pop_front();
+        }
+        while let Some(&(end, count)) = self.evicted.front()
+            && end < start
+        {
+            self.lost -= count;
+            self.evicted.pop_front();
+        }
+    }
+
+    /// How many records that should be here did not fit.
+    pub fn lost(&mut self, now: u64) -> u64 {
+        self.trim(now);
+        self.lost
+    }
+
+    /// `None` if records are not kept at all.
+    pub fn batches(&self, now: u64) -> Option<Vec<Arc<Batch>>> {
+        let start = self.window_start(now);
+        let in_window =
+            |kept: &Kept| match start == 0 || kept.batch.entries.iter().all(|entry| entry.end >= start) {
+                true => kept.batch.clone(),
+                false => Arc::new(kept.batch.filter_map(|entry| (entry.end >= start).then_some(*entry))),
+            };
+        (self.keep != Keep::Nothing).then(|| self.kept.iter().map(in_window).collect())
+    }
+}

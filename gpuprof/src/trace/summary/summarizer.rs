@@ -1,0 +1,175 @@
+//! Builds a summary from batches.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::busy::Busy;
+use super::scopes::Scopes;
+use super::stats::Stats;
+use super::{GpuTime, Row, Summary};
+use crate::trace::batch::Name;
+use crate::trace::{Activity, Batch, Info, Losses, Sink};
+
+/// Past this, for a program that compiles kernels without end, new names share one row.
+const MAX_NAME_BYTES: usize = 128 << 20;
+const UNSET: usize = usize::MAX;
+
+#[derive(Debug)]
+struct Named {
+    name: Name,
+    stats: Stats,
+    bytes: Option<u64>,
+}
+
+/// A [`Sink`] that makes a [`Summary`]. Every trace has its own; this is for [journals](crate::trace::Journal).
+///
+/// It can be given the traces of several processes, each finished before the next.
+#[derive(Debug, Default)]
+pub struct Summarizer {
+    named: Vec<Named>,
+    /// Kernels, then transfers: a kernel may have any name.
+    by_name: [HashMap<Name, usize>; 2],
+    name_bytes: usize,
+    scopes: Scopes,
+    busy: BTreeMap<u32, Busy>,
+    /// Of the trace being written.
+    info: Info,
+    /// Of the traces that have been finished.
+    gpus: Vec<GpuTime>,
+    losses: Losses,
+    cut_short: bool,
+}
+
+impl Summarizer {
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The summary of all that it has been given.
+    pub fn summary(&self) -> Summary {
+        self.summary_with(&self.info)
+    }
+
+    pub(in crate::trace) fn add(&mut self, batch: &Batch) {
+        let mut rows = vec![[UNSET; 2]; batch.names.len()];
+        let mut in_scopes = vec![None::<u64>; batch.scopes.len()];
+        // Taken out of the map, since the next record is most likely of the same GPU.
+        let mut current: Option<(u32, Busy)> = None;
+        for entry in &batch.entries {
+            let (device, bytes) = match &entry.activity {
+                Activity::Kernel(kernel) => (kernel.queue.device, None),
+                Activity::Memcpy(transfer) | Activity::Memset(transfer) => {
+                    (transfer.queue.device, Some(transfer.bytes))
+                }
+                _ => continue,
+            };
+            let table = usize::from(bytes.is_some());
+            let row = &mut rows[entry.name as usize][table];
+            if *row == UNSET {
+                *row = self.find(table, &batch.names[entry.name as usize]);
+            }
+            let named = &mut self.named[*row];
+            named.stats.add(entry.nanoseconds());
+            if let Some(bytes) = bytes {
+                named.bytes = Some(named.bytes.unwrap_or(0).saturating_add(bytes));
+            }
+            if let Some(total) = in_scopes.get_mut(entry.scope as usize) {
+                *total = Some(total.unwrap_or(0).saturating_add(entry.nanoseconds()));
+            }
+            match &mut current {
+                Some((same, busy)) if *same == device => busy.add(entry.start, entry.end),
+                _ => {
+                    self.put_back(current.take());
+                    let busy = std::mem::take(self.busy.entry(device).or_default());
+                    current.insert((device, busy)).1.add(entry.start, entry.end);
+                }
+            }
+        }
+        self.put_back(current);
+        for (scope, total) in batch.scopes.iter().zip(in_scopes) {
+            if let Some(total) = total {
+                self.scopes.add(scope, total);
+            }
+        }
+    }
+
+    fn put_back(&mut self, current: Option<(u32, Busy)>) {
+        if let Some((device, mut busy)) = current {
+            busy.compact();
+            self.busy.insert(device, busy);
+        }
+    }
+
+    #[inline(never)]
+    fn find(&mut self, table: usize, name: &Name) -> usize {
+        if let Some(&row) = self.by_name[table].get(name) {
+            return row;
+        }
+        let full = self.name_bytes > MAX_NAME_BYTES && table == 0;
+        let name = if full { Name::new("(other kernels)") } else { name.clone() };
+        *self.by_name[table].entry(name.clone()).or_insert_with(|| {
+            self.name_bytes += 2 * size_of::<Named>() + name.text().len();
+            self.named.push(Named { name, stats: Stats::default(), bytes: None });
+            self.named.len() - 1
+        })
+    }
+
+    fn gpu_times<'a>(&'a self, info: &'a Info) -> impl Iterator<Item = GpuTime> + 'a {
+        self.busy.iter().map(|(&device, busy)| {
+            let (busy, idle) = busy.totals();
+            let name = info.gpus.iter().find(|gpu| gpu.device == device).map(|gpu| gpu.name.clone());
+            GpuTime {
+                pid: info.pid,
+                device,
+                name,
+                busy: Duration::from_nanos(busy),
+                idle: Duration::from_nanos(idle),
+            }
+        })
+    }
+
+    pub(in crate::trace) fn summary_with(&self, info: &Info) -> Summary {
+        let all = self.named.iter().fold(0u64, |sum, named| sum.saturating_add(named.stats.total));
+        let row =
+            |named: &Named| Some(Row { bytes: named.bytes, ..named.stats.row(named.name.text(), all)? });
+        let mut rows: Vec<_> = self.named.iter().filter_map(row).collect();
+        rows.sort_by(|a, b| b.total.cmp(&a.total).then_with(|| a.name.cmp(&b.name)));
+        let (kernels, transfers) = rows.into_iter().partition(|row| row.bytes.is_none());
+        let mut losses = self.losses;
+        losses.add(&info.losses);
+        Summary {
+            kernels,
+            transfers,
+            scopes: self.scopes.rows(all),
+            gpus: self.gpus.iter().cloned().chain(self.gpu_times(info)).collect(),
+            losses,
+            cut_short: self.cut_short || info.cut_short,
+        }
+    }
+}
+
+impl Sink for Summarizer {
+    fn write(&mut self, info: &Info, batch: &Batch) -> io::Result<()> {
+        if self.info != *info {
+            self.info = info.clone();
+        }
+        self.add(batch);
+        Ok(())
+    }
+
+    /// The next process has scope ids and GPU numbers of its own.
+    fn finish(&mut self, info: &Info) -> io::Result<()> {
+        let gpus: Vec<_> = self.gpu_times(info).collect();
+        self.gpus.extend(gpus);
+        self.busy.clear();
+        self.scopes.finish();
+        self.losses.add(&info.losses);
+        self.cut_short |= info.cut_short;
+        self.info = Info::default();
+        Ok(())
+    }
+}
