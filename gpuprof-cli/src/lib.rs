@@ -1,6 +1,7 @@
 //! The `gpuprof` command: diagnose, monitor and profile NVIDIA GPUs.
 
 mod dmon;
+mod doctor;
 mod metrics;
 
 use std::io::{ErrorKind, Write};
@@ -21,6 +22,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Try tracing, counters and DCP fields, and say why any of them does not work.
+    Doctor(doctor::Args),
     /// Print DCGM fields at an interval, as `dcgmi dmon` does.
     Dmon(dmon::Args),
     /// List a GPU's hardware metrics, or count the passes that a set of them takes.
@@ -30,6 +33,7 @@ enum Command {
 /// Runs the command that this process's arguments name, and returns its exit status.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Doctor(args) => doctor::run(args),
         Command::Dmon(args) => dmon::run(args),
         Command::Metrics(args) => metrics::run(args),
     };

@@ -175,6 +175,8 @@ causes! {
     HostEngineFull = "host-engine-full", Other;
     /// The DCGM engine has been paused.
     HostEnginePaused = "host-engine-paused", Other;
+    /// The doctor's watch started, and every value was blank.
+    FieldsBlank = "fields-blank", Other;
     /// One of the doctor's probes crashed.
     LibraryCrashed = "library-crashed", Other;
     /// One of the doctor's probes ran out of time.

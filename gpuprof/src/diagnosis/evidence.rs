@@ -15,9 +15,10 @@ pub(super) fn of(host: &Host<'_>, case: &Case<'_>) -> Vec<String> {
 
     let cause = case.verdict.cause;
     let mut lines = Lines { host, lines: Vec::new() };
-    for attempt in &case.attempts {
+    // With no driver, every attempt tells the same story.
+    for attempt in case.attempts.iter().take(if cause == NoDriver { 1 } else { MOST }) {
         lines.add(Some(outcome(attempt)));
-        // With no driver, where the libraries above it were looked for is beside the point.
+        // Nor does it matter then where the libraries above it were sought.
         if cause != NoDriver || matches!(attempt.library, Cuda | Nvml) {
             let prefix = if attempt.trouble == Some(Trouble::NotLoaded) { "tried " } else { "" };
             lines.add(attempt.details.iter().map(|detail| format!("{prefix}{detail}")));
@@ -62,9 +63,12 @@ pub(super) fn of(host: &Host<'_>, case: &Case<'_>) -> Vec<String> {
         DcgmNotFound | DcgmModuleMissing | DcgmVersionMismatch => {
             lines.libraries(&[Dcgm]).variables(&["GPUPROF_DCGM_LIB"])
         }
-        HostEngineUnprivileged | NoHostEngine | HostEngineFrozen | HostEngineFull | HostEnginePaused => {
-            lines.others().variables(&["GPUPROF_DCGM_HOST"])
-        }
+        HostEngineUnprivileged
+        | NoHostEngine
+        | HostEngineFrozen
+        | HostEngineFull
+        | HostEnginePaused
+        | FieldsBlank => lines.others().variables(&["GPUPROF_DCGM_HOST"]),
         GpusNotAllocated => lines.variables(&["NVIDIA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE"]).uuids(),
         PtraceRestricted => lines.file(known::PTRACE_SCOPE).variables(warnings::RANKS).efa(),
         InProcessConflict => &mut lines,
@@ -90,6 +94,8 @@ fn outcome(attempt: &Attempt) -> String {
         (None, Some(Trouble::InProcess)) => "gpuprof refused to start it".into(),
         (None, Some(Trouble::Crashed)) => format!("the probe crashed while using {library}"),
         (None, Some(Trouble::NoAnswer)) => format!("{library} did not answer in time"),
+        (None, Some(Trouble::NotStarted)) => "the probe could not be started".into(),
+        (None, Some(Trouble::Blank)) => "no field had a value".into(),
         (None, Some(Trouble::Other)) => "it did not finish".into(),
         (None, None) => format!("the {library} library could not be loaded, or lacks the call"),
     };

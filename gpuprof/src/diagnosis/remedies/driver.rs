@@ -50,10 +50,7 @@ pub(super) fn mismatch(host: &Host<'_>) -> Advice {
         .say(format!("The module is version {module}, and NVML is version {library}."));
     match host.container {
         Some(_) => advice.say("Recreate the container, and keep driver libraries and cuda-compat out of its image. If the host's own nvidia-smi fails too, reboot the host."),
-        None => advice
-            .say("After an upgrade the old module stays loaded until a reboot:")
-            .paste("sudo reboot")
-            .say("If they still differ, reinstall the driver's packages at one version."),
+        None => advice.say("After an upgrade the old module stays loaded, so reboot. If they still differ, reinstall the driver's packages at one version."),
     }
 }
 

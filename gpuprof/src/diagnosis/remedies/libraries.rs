@@ -108,6 +108,12 @@ pub(super) fn paused_engine(host: &Host<'_>) -> Advice {
         .restart_engine(host)
 }
 
+pub(super) fn blank_fields() -> Advice {
+    Advice::new("a watch starts, but its DCP fields are blank")
+        .say("Most often the engine's profiling has been paused so that someone can collect counters. Once they are done:")
+        .paste("dcgmi profile --resume")
+}
+
 impl Advice {
     fn restart_engine(self, host: &Host<'_>) -> Self {
         self.paste(match host.container {

@@ -105,6 +105,7 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
         HostEngineFrozen => libraries::frozen_engine(host, address),
         HostEngineFull => libraries::full_engine(),
         HostEnginePaused => libraries::paused_engine(host),
+FieldsBlank => libraries::blank_fields(),
 
         GpusNotAllocated => warnings::unallocated_gpus(host),
         PtraceRestricted => warnings::ptrace(host),

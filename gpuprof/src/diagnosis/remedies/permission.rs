@@ -7,7 +7,8 @@ use crate::diagnosis::rules::access::Privilege;
 use crate::diagnosis::snapshot::{What, known};
 use crate::diagnosis::text::word;
 
-const REBUILD: &str = "sudo update-initramfs -u || sudo dracut --force\nsudo reboot";
+// The reboot that follows is left to the prose, so that nobody pastes one.
+const REBUILD: &str = "sudo update-initramfs -u || sudo dracut --force";
 
 fn denied(why: &str) -> Advice {
     Advice::new(format!("{why} (ERR_NVGPUCTRPERM)"))
@@ -87,7 +88,7 @@ pub(super) fn user_namespace(host: &Host<'_>, case: &Case<'_>) -> Advice {
 pub(super) fn option_not_loaded(host: &Host<'_>, case: &Case<'_>) -> Advice {
     denied("the option that opens the counters is set, but the driver was loaded without it")
         .say(format!(
-            "{} is right. The module loads early, from the initramfs, so rebuild that on the host and reboot:",
+            "{} is right. The module loads early, from the initramfs, so rebuild that on the host, then reboot:",
             word(host.option_file, "The file in /etc/modprobe.d")
         ))
         .paste(REBUILD)
@@ -192,8 +193,8 @@ impl Advice {
                     "kubectl create configmap kernel-module-params -n gpu-operator --from-literal=nvidia.conf={option}\n\
                      kubectl patch clusterpolicy cluster-policy --type merge -p '{{\"spec\":{{\"driver\":{{\"kernelModuleConfig\":{{\"name\":\"kernel-module-params\"}}}}}}}}'"
                 ))
-                .say("Where the node's image brings the driver, do this on the node instead:"),
-            _ => self.say("To open the counters to every user, on the host:"),
+                .say("Where the node's image brings the driver, run this on the node instead, then reboot it:"),
+            _ => self.say("To open the counters to every user, run this on the host, then reboot it:"),
         };
         advice
             .paste(format!("echo 'options nvidia {option}' | sudo tee /etc/modprobe.d/nvidia-profiling.conf"))

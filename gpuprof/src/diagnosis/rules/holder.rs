@@ -2,7 +2,7 @@
 
 use super::{Verdict, access};
 use crate::diagnosis::host::Host;
-use crate::diagnosis::snapshot::{Attempt, What, known};
+use crate::diagnosis::snapshot::{Attempt, Process, What, known};
 use crate::diagnosis::{Cause, Holder};
 
 /// For a status that says that the counters are busy.
@@ -36,14 +36,18 @@ fn engine(host: &Host<'_>, attempt: &Attempt) -> Option<Holder> {
     if attempt.what == What::WatchStandalone {
         // The engine that this is a client of is never the holder, and a lone one may be that engine.
         let other = engines.get(1..)?.last()?;
-        let pid = other.pid.filter(|_| other.name != engines[0].name);
-        return Some(Holder::new(&other.name, pid, None));
+        return Some(Holder::new(&other.name, only_pid(&engines, other), None));
     }
     let address = host.snapshot.host_engine.as_deref();
     match engines.first().filter(|process| address.is_none() || process.name == known::HOST_ENGINE) {
-        Some(process) => Some(Holder::new(&process.name, process.pid, address)),
+        Some(process) => Some(Holder::new(&process.name, only_pid(&engines, process), address)),
         None => address.map(|address| Holder::new("the DCGM host engine", None, Some(address))),
     }
+}
+
+/// Among several of one name, there is no telling which it is.
+fn only_pid(engines: &[&Process], engine: &Process) -> Option<u32> {
+    engine.pid.filter(|_| engines.iter().filter(|other| other.name == engine.name).count() == 1)
 }
 
 /// The other CUPTI tool in the process: the one that CUPTI names, else the one that the driver was told to load.

@@ -89,11 +89,17 @@ fn judge(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
             return Some(Verdict { holder, ..Cause::InProcessConflict.proven() });
         }
         Some(Trouble::Crashed) => return Some(Cause::LibraryCrashed.proven()),
-        Some(Trouble::NoAnswer) if attempt.what == What::WatchStandalone => {
+        Some(Trouble::NoAnswer) if attempt.what == What::WatchStandalone && !attempt.is_loading() => {
             return Some(Cause::HostEngineFrozen.likely());
         }
         Some(Trouble::NoAnswer) => return Some(Cause::NoAnswer.proven()),
-        Some(Trouble::Other) => return None,
+        Some(Trouble::Blank) => return Some(Cause::FieldsBlank.proven()),
+        Some(Trouble::Other)
+            if attempt.what == What::WatchStandalone && host.snapshot.host_engine.is_none() =>
+        {
+            return Some(Cause::NoHostEngine.likely());
+        }
+        Some(Trouble::NotStarted | Trouble::Other) => return None,
         Some(Trouble::NotLoaded | Trouble::MissingSymbol) | None => {}
     }
     driver::fault(host, attempt).or_else(|| match attempt.library {

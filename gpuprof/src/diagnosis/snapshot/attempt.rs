@@ -45,8 +45,11 @@ pub(crate) enum Trouble {
     NotLoaded,
     MissingSymbol,
     InProcess,
+    /// This and the rest are a probe's.
+    NotStarted,
     Crashed,
     NoAnswer,
+    Blank,
     #[serde(other)]
     Other,
 }
@@ -100,6 +103,15 @@ impl Attempt {
         };
         let (call, holder) = (Some(failure.call.to_owned()), failure.holder);
         Self { status, call, trouble, holder, details, ..Self::worked(tried, failure.library) }
+    }
+
+    /// The step of an attempt that loads and starts `library`.
+    pub(crate) fn loading(tried: Tried, library: Library) -> Self {
+        Self { call: Some("dlopen".into()), ..Self::worked(tried, library) }
+    }
+
+    pub(crate) fn is_loading(&self) -> bool {
+        self.call.as_deref() == Some("dlopen")
     }
 
     /// The same attempt, had it ended with no status.

@@ -186,7 +186,7 @@ fn process(folder: &str) -> Option<Process> {
     (!parse::field(&status, "State")?.starts_with('Z')).then(|| Process { pid: Some(pid), name: name.into() })
 }
 
-fn installed(library: Library) -> Option<Installed> {
+pub(crate) fn installed(library: Library) -> Option<Installed> {
     let seen = load::seen(library)?;
     let folder = glob::Pattern::escape(&seen.path.parent()?.to_string_lossy());
     let beside = |pattern: &str| matching(&format!("{folder}/{pattern}")).next().is_some();

@@ -8,7 +8,7 @@ pub(super) mod known;
 use std::collections::BTreeMap;
 
 pub(crate) use attempt::{Attempt, Trouble, What};
-pub(crate) use gather::{Gathering, SOURCES, Source};
+pub(crate) use gather::{Gathering, SOURCES, Source, installed};
 use serde::{Deserialize, Serialize};
 
 use super::Library;
@@ -121,19 +121,18 @@ impl Snapshot {
         self.attempts.extend(other.attempts);
         self.gpus = other.gpus.or(self.gpus.take());
         self.host_engine = other.host_engine.or(self.host_engine.take());
-        if let Some(theirs) = other.libraries {
-            let ours = self.libraries.take().unwrap_or_default();
-            // Only a process that has loaded a library is sure to know its version.
-            let better = |ours: Option<Installed>, theirs: Option<Installed>| {
-                ours.into_iter().chain(theirs).max_by_key(|installed| installed.version.is_some())
-            };
-            self.libraries = Some(Libraries {
-                cuda: better(ours.cuda, theirs.cuda),
-                cupti: better(ours.cupti, theirs.cupti),
-                nvml: better(ours.nvml, theirs.nvml),
-                dcgm: better(ours.dcgm, theirs.dcgm),
-            });
-        }
+        self.libraries = other.libraries.or(self.libraries.take());
+    }
+
+    /// Puts the copy that a probe loaded in place of the one that was expected to load.
+    pub(crate) fn correct(&mut self, library: Library, copy: Installed) {
+        let Some(libraries) = &mut self.libraries else { return };
+        *match library {
+            Library::Cuda => &mut libraries.cuda,
+            Library::Cupti => &mut libraries.cupti,
+            Library::Nvml => &mut libraries.nvml,
+            Library::Dcgm => &mut libraries.dcgm,
+        } = Some(copy);
     }
 }
 
