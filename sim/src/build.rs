@@ -30,6 +30,7 @@ pub(crate) fn libraries(cupti: Cupti) -> Result<PathBuf> {
         build.library("cupti", cupti.soname(), &[NODE_LIBRARY, "libcuda.so.1"])?;
         build.library("nvml", "libnvidia-ml.so.1", &[NODE_LIBRARY])?;
         build.library("dcgm", "libdcgmmoduleprofiling.so.3", &[NODE_LIBRARY])?;
+        build.library("proxy", "libdcgm-proxy.so.3", &[NODE_LIBRARY])?;
         symlink("libcuda.so.1", out.join("libcuda.so"))?;
         symlink("libdcgmmoduleprofiling.so.3", out.join("libdcgmmoduleprofiling.so.4"))?;
         symlink(dcgm, out.join("libdcgm.so.3"))?;

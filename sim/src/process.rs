@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -132,7 +132,14 @@ pub fn unprivileged(command: &Command) -> Result<Output> {
     };
     if let Some(libraries) = libraries {
         for entry in fs::read_dir(&libraries)? {
-            bring(&entry?.path())?;
+            let entry = entry?;
+            match fs::read_link(entry.path()) {
+                // Two names of one library have to stay one file, or it is loaded twice.
+                Ok(sibling) if sibling.is_relative() => {
+                    symlink(sibling, copy.path().join(entry.file_name()))?
+                }
+                _ => drop(bring(&entry.path())?),
+            }
         }
         let (from, to) = (libraries.to_string_lossy(), copy.path().to_string_lossy());
         for value in variables.values_mut().filter(|value| value.to_string_lossy().contains(&*from)) {

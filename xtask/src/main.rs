@@ -2,6 +2,7 @@
 
 mod abi;
 mod bindings;
+mod kit;
 mod simulate;
 
 use clap::Parser;
@@ -13,6 +14,8 @@ enum Task {
     Abi(abi::Args),
     /// Regenerates the committed bindings
     Bindings(bindings::Args),
+    /// Builds target/gpu-kit, which checks gpuprof on a real GPU
+    GpuKit(kit::Args),
     /// Runs a command on a simulated GPU node
     Sim(simulate::Args),
 }
@@ -21,6 +24,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Abi(args) => abi::run(args),
         Task::Bindings(args) => bindings::run(args),
+        Task::GpuKit(args) => kit::run(args),
         Task::Sim(args) => simulate::run(args),
     }
 }

@@ -41,6 +41,10 @@ pub fn run(args: Args) -> Result<()> {
     let running = node.start()?;
     eprintln!("Simulated node ({node}): every GPU figure below is simulated.");
     let mut command = running.command(&args.command[0]);
+    // libdcgm shows MIG instances to root alone, and this makes it take the node's word for who the user is.
+    if command.get_envs().any(|(name, value)| name == "GPUPROF_SIM_MIG" && value.is_some()) {
+        command.env("LD_PRELOAD", running.libraries().join("libdcgmmoduleprofiling.so.3"));
+    }
     // What `cargo xtask` set for this package would make a nested cargo rebuild its dependencies.
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
