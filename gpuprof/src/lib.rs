@@ -4,10 +4,13 @@ pub mod callbacks;
 mod claim;
 mod context;
 pub mod counters;
+#[cfg(feature = "criterion")]
+pub mod criterion;
 mod device;
 pub mod diagnosis;
 pub mod doctor;
 mod error;
+pub mod inject;
 mod load;
 pub mod trace;
 #[cfg(feature = "tracing")]
@@ -17,3 +20,5 @@ pub mod watch;
 pub use callbacks::{Callbacks, Domains};
 pub use counters::Counters;
 pub use error::{Error, Result};
+pub use trace::{Trace, Tracer, scope, trace};
+pub use watch::{Field, Watch};

@@ -53,8 +53,10 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-fn log<T>() -> (Arc<Mutex<Vec<T>>>, Arc<Mutex<Vec<T>>>) {
-    let log = Arc::<Mutex<Vec<T>>>::default();
+type Log<T> = Arc<Mutex<Vec<T>>>;
+
+fn log<T>() -> (Log<T>, Log<T>) {
+    let log = Log::default();
     (log.clone(), log)
 }
 

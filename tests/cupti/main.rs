@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod driver;
+mod benchmarks;
 mod callbacks;
 mod catalog;
 #[path = "../../examples/common/mod.rs"]
@@ -30,6 +31,7 @@ macro_rules! test {
 
 fn main() -> ExitCode {
     let tests = [
+        benchmarks::tests(),
         callbacks::tests(),
         catalog::tests(),
         counters::tests(),

@@ -1,4 +1,4 @@
-//! Knows which contexts exist, and when one can be synchronised without breaking a stream capture.
+//! Knows when a context can be synchronised without breaking a stream capture.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -50,7 +50,6 @@ impl Capture {
 
 #[derive(Debug, Default)]
 struct State {
-    contexts: Vec<Context>,
     captures: Vec<Capture>,
     quiet: usize,
 }
@@ -77,11 +76,6 @@ impl Tracker {
                 }
             },
         )
-    }
-
-    /// The live contexts that were created, or given a stream or a module, in sight of this tracker.
-    pub(crate) fn contexts(&self) -> Vec<Context> {
-        self.lock().contexts.clone()
     }
 
     /// Notes that `stream` was seen to be capturing.
@@ -133,21 +127,12 @@ impl Tracker {
 
     fn on_resource(&self, resource: Resource) {
         match resource {
-            Resource::ContextCreated(context)
-            | Resource::StreamCreated(context, _)
-            | Resource::ModuleLoaded(context) => {
-                let mut state = self.lock();
-                if !state.contexts.contains(&context) {
-                    state.contexts.push(context);
-                }
-            }
             Resource::StreamDestroying(_, stream) => {
                 self.lock().captures.retain(|capture| capture.stream != stream);
                 self.changed.notify_all();
             }
             Resource::ContextDestroying(context) => {
                 let mut state = self.lock();
-                state.contexts.retain(|&other| other != context);
                 state.captures.retain(|capture| capture.context != Some(context));
                 self.changed.notify_all();
                 drop(self.wait(state, PATIENCE, |state| state.quiet > 0));

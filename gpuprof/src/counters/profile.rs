@@ -1,5 +1,6 @@
 //! The results of profiling each kernel.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
@@ -136,7 +137,8 @@ pub struct Skipped {
     pub launches: u64,
 }
 
-/// Profiled kernels in order of launch, and the launches that were left out. Printed, it is a table for each kernel.
+/// Profiled kernels in order of launch, and the launches that were left out. Printed, it is a table for each kernel;
+/// `{:.5}` prints the first five.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub(super) kernels: Vec<Kernel>,
@@ -160,9 +162,18 @@ impl Profile {
     }
 }
 
-impl Extend<Kernel> for Profile {
-    fn extend<I: IntoIterator<Item = Kernel>>(&mut self, kernels: I) {
-        self.kernels.extend(kernels);
+/// Joins the profiles of several stretches or processes, in the order given.
+impl FromIterator<Profile> for Profile {
+    fn from_iter<I: IntoIterator<Item = Profile>>(profiles: I) -> Self {
+        let (mut kernels, mut counts) = (Vec::new(), BTreeMap::new());
+        for profile in profiles {
+            kernels.extend(profile.kernels);
+            for Skipped { name, reason, launches } in profile.skipped {
+                *counts.entry((reason, name)).or_default() += launches;
+            }
+        }
+        let skipped = counts.into_iter().map(|((reason, name), launches)| Skipped { name, reason, launches });
+        Self { kernels, skipped: skipped.collect() }
     }
 }
 

@@ -70,7 +70,7 @@ impl fmt::Display for Range {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for kernel in self {
+        for kernel in self.kernels.iter().take(f.precision().unwrap_or(usize::MAX)) {
             writeln!(f, "{kernel}\n")?;
         }
         let skipped: u64 = self.skipped.iter().map(|skipped| skipped.launches).sum();

@@ -18,7 +18,7 @@ thread_local! {
 ///
 /// # Safety
 ///
-/// The driver has called this thread from `cuInit`. With no driver, some CUPTI releases crash.
+/// The driver has called this library's `InitializeInjection`. With no driver, some CUPTI releases crash.
 pub unsafe fn during_cuda_init<T>(start: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {

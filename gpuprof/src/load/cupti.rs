@@ -62,12 +62,22 @@ pub(crate) fn cupti_offline() -> Result<&'static Cupti, Failure> {
     })
 }
 
+/// The file for another process to load. Where a driver and a fitting file are in plain sight, it initialises nothing.
+pub(crate) fn cupti_file() -> Result<PathBuf, Failure> {
+    let driver = cuda::uninitialised()?.version / 1000;
+    let fits = |path: &Path| (1..=driver).contains(&major(path));
+    match SEARCH.first_file(fits).filter(|path| fits(path)) {
+        Some(path) => Ok(path),
+        None => cupti().map(|cupti| cupti.path.clone()),
+    }
+}
+
 /// The copy in use, else the newest on disk, even if the driver is too old for it.
 pub(super) fn seen() -> Option<(PathBuf, Option<u32>)> {
     if let Some(cupti) = CUPTI.get() {
         return Some((cupti.path.clone(), Some(cupti.version)));
     }
-    let path = SEARCH.newest_file()?;
+    let path = SEARCH.first_file(|_| true)?;
     let version = version_on_disk(&path).or((major(&path) >= 13).then(|| major(&path) * 10_000));
     Some((path, version))
 }

@@ -47,7 +47,7 @@ pub(crate) fn dcgm() -> Result<&'static Dcgm, Failure> {
 pub(super) fn seen() -> Option<(PathBuf, Option<String>)> {
     match DCGM.get() {
         Some((dcgm, release)) => Some((dcgm.path.clone(), Some(release.clone()))),
-        None => SEARCH.newest_file().map(|path| (path.clone(), release_in_name(&path))),
+        None => SEARCH.first_file(|_| true).map(|path| (path.clone(), release_in_name(&path))),
     }
 }
 

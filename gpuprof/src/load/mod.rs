@@ -16,12 +16,12 @@ use std::path::PathBuf;
 
 pub use cuda::during_cuda_init;
 pub(crate) use cuda::{Cuda, cuda, inside_cuda_init};
-pub(crate) use cupti::{Cupti, cupti, cupti_offline, forked, load_nvperf};
+pub(crate) use cupti::{Cupti, cupti, cupti_file, cupti_offline, forked, load_nvperf};
 pub(crate) use dcgm::{Dcgm, dcgm};
 pub use failure::Library;
 pub(crate) use failure::{Failure, Reason, check};
 pub(crate) use nvml::{Nvml, nvml};
-pub(crate) use seen::{Seen, Version, seen};
+pub(crate) use seen::{Version, seen};
 
 /// A library's function table, and where it came from.
 pub(crate) struct Loaded<T> {

@@ -57,14 +57,14 @@ impl Search {
         Err(not_loaded(self.library, tried))
     }
 
-    /// The newest file that could be tried, found without loading any.
-    pub(super) fn newest_file(&self) -> Option<PathBuf> {
+    /// The file that [`open`](Self::open) would try first, in a process that has no copy yet.
+    pub(super) fn first_file(&self, usable: impl Fn(&Path) -> bool) -> Option<PathBuf> {
         match variable(self.variable) {
-            Some(path) => Some(PathBuf::from(path)).filter(|path| path.is_file()),
-            None => self
-                .candidates(&folders::patterns(self.in_wheels))
-                .into_iter()
-                .find(|path| path.is_absolute()),
+            Some(path) => std::path::absolute(path).ok().filter(|path| path.is_file()),
+            None => {
+                let candidates = self.candidates(&folders::patterns(self.in_wheels));
+                candidates.into_iter().find(|path| path.is_absolute() && usable(path))
+            }
         }
     }
 
