@@ -1,5 +1,6 @@
 //! The library's errors, on the simulated node.
 
+use std::fs;
 use std::time::{Duration, Instant};
 
 use gpuprof::callbacks::Callbacks;
@@ -26,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("errors::a_missing_library_lists_where_it_was_sought", missing)
             .on([Node::h100().env("GPUPROF_CUPTI_LIB", "/no/such/libcupti.so.13")]),
         Test::new("errors::a_start_that_works_gathers_nothing", success).simulator_only(),
+        Test::new("errors::a_hanging_nvml_delays_one_error", hanging_nvml).on([Node::denied()]),
         Test::new("errors::are_small_and_can_be_shared", shared).without_node(),
         Test::new("errors::the_doctor_does_not_conflict_with_itself", healthy)
             .on([Node::a100()])
@@ -96,12 +98,31 @@ fn missing() {
 }
 
 fn success() {
-    let nvml_is_loaded = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("libnvidia-ml");
+    let nvml_is_loaded = || fs::read_to_string("/proc/self/maps").unwrap().contains("libnvidia-ml");
     take_counters().unwrap();
     assert!(!nvml_is_loaded());
     control::fail("cuptiRangeProfilerEnable", 26, 0);
     take_counters().unwrap_err();
     assert!(nvml_is_loaded());
+}
+
+fn hanging_nvml() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, library) = (folder.path().join("nvml.c"), folder.path().join("nvml.so"));
+    fs::write(&source, "int pause(void); int nvmlInit_v2(void) { for (;;) pause(); }").unwrap();
+    let mut cc = std::process::Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o"]).args([&library, &source]);
+    assert!(cc.status().unwrap().success());
+    // SAFETY: the library has no initialiser. Once loaded, it is what its soname finds.
+    let _nvml = unsafe { libloading::Library::new(&library) }.unwrap();
+
+    for _ in 0..20 {
+        assert!(matches!(take_counters(), Err(Error::PermissionDenied(_))));
+    }
+    let names =
+        fs::read_dir("/proc/self/task").unwrap().flat_map(|task| fs::read(task.unwrap().path().join("comm")));
+    // The last error's other three threads may not have ended yet.
+    assert!((1..=4).contains(&names.filter(|name| name.starts_with(b"gpuprof-facts")).count()));
 }
 
 fn shared() {

@@ -38,6 +38,7 @@ fn of_the_driver() -> Vec<(Facts, &'static str)> {
         (user().cuda(803), "setup/driver-library-mismatch"),
         (blind().version("nvml", "550.144.03").embedded(-7), "setup/driver-library-mismatch?"),
         (docker().without("cuda").trace(15), "setup/compute-not-mounted"),
+        (docker().without("cuda").without("cupti").trace(None), "setup/compute-not-mounted"),
         (user().without("cuda").cuda(None), "setup/driver-library-missing"),
         (docker().without("nvml").gpus(&[]).embedded(-56), "setup/driver-library-missing"),
         (

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::counters::Counters;
 use crate::diagnosis::snapshot::{Attempt, Installed, Source, Trouble, installed};
 use crate::diagnosis::{Library, Snapshot, Tried, without_facts};
+use crate::trace::Tracer;
 use crate::watch::{Field, Route, Watch, Watcher};
 use crate::{Error, load};
 
@@ -98,7 +99,7 @@ impl Probe {
     fn try_it(&self, watcher: &mut Option<Watcher>) -> crate::Result<Option<String>> {
         let route = match self {
             Self::Facts => return Ok(None),
-            Self::Trace => return crate::trace::trace(|| ()).1.map(|_| None),
+            Self::Trace => return Tracer::new().summary_only().start()?.finish().map(|_| None),
             Self::Counters => {
                 return Counters::new(["sm__ctas_launched.sum"]).start()?.finish().map(|_| None);
             }

@@ -47,10 +47,10 @@ pub fn module_option(text: &str) -> Option<u32> {
             && words.next().is_some_and(|module| names.contains(&module.replace('-', "_").as_str()));
         words.filter(move |_| is_ours)
     });
-    let values = settings.filter_map(|setting| {
+    let mut values = settings.filter_map(|setting| {
         let setting = setting.replace('"', "");
         let value = setting.strip_prefix(known::MODULE_OPTION)?.strip_prefix('=')?;
         value.strip_prefix("0x").map_or_else(|| value.parse(), |hex| u32::from_str_radix(hex, 16)).ok()
     });
-    values.last()
+    values.next_back()
 }

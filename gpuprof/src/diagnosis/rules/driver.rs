@@ -113,9 +113,9 @@ fn has_worked(host: &Host<'_>, attempt: &Attempt) -> bool {
 fn missing_library(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
     let needed = library_below(attempt);
     if attempt.library != needed {
-        // Installing CUPTI or DCGM is no help while there is no driver at all.
+        // Installing CUPTI or DCGM is no help while the driver below it is missing.
         let no_driver = host.lacks(Library::Cuda) && host.lacks(Library::Nvml) && host.gpus.is_empty();
-        let no_cuda = needed == Library::Cuda && host.lacks(needed) && host.has(Library::Cupti);
+        let no_cuda = needed == Library::Cuda && host.lacks(needed);
         return ((no_driver || no_cuda) && !has_worked(host, attempt)).then(|| absent(host, needed));
     }
     match host.has(needed) {
