@@ -119,7 +119,7 @@ impl Facts {
     }
 
     pub fn gpus(self, models: &[(&str, &str)]) -> Self {
-        let gpu = |(index, (name, capability))| json!({"uuid": uuid(index), "name": name, "compute_capability": capability, "mig": false});
+        let gpu = |(at, (name, chip))| json!({"uuid": uuid(at), "name": name, "compute_capability": chip, "mig": false});
         self.set(&["gpus"], models.iter().copied().enumerate().map(gpu).collect::<Vec<_>>())
     }
 

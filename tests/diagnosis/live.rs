@@ -162,7 +162,7 @@ fn with_a_drivers_files() {
     ["/proc/driver", "/etc", "/dev", "/sys/class"].into_iter().for_each(|folder| mount(folder, 0));
     fs::create_dir("/proc/driver/nvidia").unwrap();
     mount("/proc/driver/nvidia", 0);
-    let version = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  615.71.09  Release Build  (alice@builder)\n";
+    let version = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  615.71.09  (alice@builder)\n";
     let option =
         "# Asked for by alice\noptions nvidia NVreg_EnableMSI=1 \\\n NVreg_RestrictProfilingToAdminUsers=0\n";
     write("/proc/driver/nvidia/version", version, 0o444);
@@ -220,7 +220,7 @@ fn only_known_living_programs_are_listed() {
     assert_eq!(listed(&facts, other.id()), None);
     assert!(!facts.0.to_string().contains("hunter2"));
 
-    // SAFETY: the id is of a child that has not been reaped, which `WNOWAIT` leaves so. All zeroes is a valid `siginfo_t`.
+    // SAFETY: the id is of an unreaped child, and `WNOWAIT` leaves it so. All zeroes is a valid `siginfo_t`.
     unsafe {
         libc::kill(known.id().cast_signed(), libc::SIGKILL);
         libc::waitid(libc::P_PID, known.id(), &mut std::mem::zeroed(), libc::WEXITED | libc::WNOWAIT);

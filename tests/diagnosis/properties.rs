@@ -108,7 +108,8 @@ type Attempt = (&'static str, &'static str, Option<i32>);
 /// At most one for each thing that can be tried.
 fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
     let of = |what, library, known: &[i32]| {
-        let status = prop_oneof![3 => Just(Some(0)), 1 => Just(None), 8 => select(known.to_vec()).prop_map(Some), 1 => (-60..60).prop_map(Some)];
+        let code = prop_oneof![3 => Just(0), 8 => select(known.to_vec()), 1 => -60..60];
+        let status = proptest::option::weighted(0.9, code);
         proptest::option::of(status.prop_map(move |status| (what, library, status)))
     };
     let (cupti, dcgm) = ([2, 15, 26, 27, 35, 39, 40, 999], [-7, -11, -20, -21, -29, -33, -34, -36, -37, -44]);

@@ -24,9 +24,13 @@ pub(super) fn engine(host: &Host<'_>, case: &Case<'_>) -> Advice {
     let address = word(listening, "ADDRESS");
     if case.tried(What::WatchEmbedded) {
         advice = match listening {
-            Some(_) => advice.say("Only one engine on a node can profile. Connect to that one rather than embed a second:"),
+            Some(_) => advice.say(
+                "Only one engine on a node can profile. Connect to that one rather than embed a second:",
+            ),
             None => advice.say(format!(
-                "Only one engine on a node can profile, and {} takes no connection at the usual address. Connect to it rather than embed a second. If it is an exporter with an engine inside, run nv-hostengine and point both at that:",
+                "Only one engine on a node can profile, and {} takes no connection at the usual \
+                 address. Connect to it rather than embed a second. If it is an exporter with an \
+                 engine inside, run nv-hostengine and point both at that:",
                 named(case, "that one")
             )),
         }
@@ -34,7 +38,8 @@ pub(super) fn engine(host: &Host<'_>, case: &Case<'_>) -> Advice {
     }
     if case.tried(What::WatchStandalone) {
         advice = advice.say(format!(
-            "Only one engine on a node can profile. Stop {}, or make it a client of the engine that you connect to.",
+            "Only one engine on a node can profile. Stop {}, or make it a client of the engine \
+             that you connect to.",
             named(case, "the other")
         ));
     }
@@ -42,10 +47,17 @@ pub(super) fn engine(host: &Host<'_>, case: &Case<'_>) -> Advice {
         let scheme = if address.starts_with('/') { "unix://" } else { "" };
         let at = listening.map(|_| format!(" --host {scheme}{address}")).unwrap_or_default();
         advice = advice
-            .say("Pause its profiling while you collect counters. Its DCP fields are blank for everyone until you resume:")
+            .say(
+                "Pause its profiling while you collect counters. Its DCP fields are blank for \
+                 everyone until you resume:",
+            )
             .paste(format!("dcgmi profile --pause{at}\nPROGRAM\ndcgmi profile --resume{at}"))
             .say("In a program, the guard gpuprof::watch::PauseDcgm does both.")
-            .say_if(listening.is_none(), "An engine inside dcgm-exporter cannot be paused: stop the exporter, or take the DCGM_FI_PROF fields out of its list.");
+            .say_if(
+                listening.is_none(),
+                "An engine inside dcgm-exporter cannot be paused: stop the exporter, or take the \
+                 DCGM_FI_PROF fields out of its list.",
+            );
     }
     advice.caveats(host, case)
 }
@@ -66,7 +78,10 @@ pub(super) fn profiler(host: &Host<'_>, case: &Case<'_>) -> Advice {
 pub(super) fn elsewhere(host: &Host<'_>, case: &Case<'_>) -> Advice {
     let what = if case.verdict.cause == Cause::GpmBusy { "GPM metrics" } else { "counters" };
     let advice = Advice::new(format!("a process that is out of sight holds the GPU's {what}"))
-        .say("Look for a profiler or a DCGM engine on the host, where other containers' processes show too:")
+        .say(
+            "Look for a profiler or a DCGM engine on the host, where other containers' processes \
+             show too:",
+        )
         .paste("pgrep -l 'ncu|nsys|nv-hostengine|dcgm-exporter'");
     let advice = match host.container {
         Some(Container::Kubernetes) => advice
@@ -75,9 +90,19 @@ pub(super) fn elsewhere(host: &Host<'_>, case: &Case<'_>) -> Advice {
         _ => advice,
     };
     advice
-        .say("Any program that collects counters, or embeds DCGM, can be the holder as well. Wait for it to finish.")
-        .say_if(case.tried(What::WatchEmbedded), "If it is a host engine, name it in GPUPROF_DCGM_HOST rather than embed a second.")
-        .say_if(case.tried(What::Counters), "If it is a host engine, dcgmi profile --pause or the guard gpuprof::watch::PauseDcgm makes it let go.")
+        .say(
+            "Any program that collects counters, or embeds DCGM, can be the holder as well. Wait \
+             for it to finish.",
+        )
+        .say_if(
+            case.tried(What::WatchEmbedded),
+            "If it is a host engine, name it in GPUPROF_DCGM_HOST rather than embed a second.",
+        )
+        .say_if(
+            case.tried(What::Counters),
+            "If it is a host engine, dcgmi profile --pause or the guard gpuprof::watch::PauseDcgm \
+             makes it let go.",
+        )
         .caveats(host, case)
 }
 
@@ -104,7 +129,10 @@ pub(super) fn in_process(case: &Case<'_>) -> Advice {
         return advice
             .say("CUPTI does not survive a fork. Profile in the parent, or have the child exec a program.");
     }
-    advice.say("Counters run alone: not beside other counters, a trace or an embedded watch. Finish or drop the first before you start the second.")
+    advice.say(
+        "Counters run alone: not beside other counters, a trace or an embedded watch. Finish \
+         or drop the first before you start the second.",
+    )
 }
 
 pub(super) fn exclusive() -> Advice {

@@ -14,17 +14,26 @@ pub(super) fn missing(host: &Host<'_>) -> Advice {
         (false, false) => "no NVIDIA GPU or driver was found",
     });
     match host.container {
-        _ if host.wsl && host.container.is_none() => {
-            advice.say("Install NVIDIA's driver on Windows, and none inside WSL2. Its libraries then appear in /usr/lib/wsl/lib.")
-        }
-        Some(_) => advice.give_gpus(host).say_if(!host.has_kernel_driver(), "The host needs an NVIDIA GPU and its driver first."),
+        _ if host.wsl && host.container.is_none() => advice.say(
+            "Install NVIDIA's driver on Windows, and none inside WSL2. Its libraries then appear \
+             in /usr/lib/wsl/lib.",
+        ),
+        Some(_) => advice
+            .give_gpus(host)
+            .say_if(!host.has_kernel_driver(), "The host needs an NVIDIA GPU and its driver first."),
         None if host.in_slurm_job() && !host.has_kernel_driver() => advice.give_gpus(host),
         None if has_libraries => advice
-            .say("If this machine has an NVIDIA GPU, load the module. If that fails, the kernel's log says why:")
+            .say(
+                "If this machine has an NVIDIA GPU, load the module. If that fails, the kernel's log \
+                 says why:",
+            )
             .paste("sudo modprobe nvidia")
             .paste(FAULT_LOG),
         None => advice
-            .say("Run this on a machine with an NVIDIA GPU. If this one has one, install its driver from your distribution's packages, until this works:")
+            .say(
+                "Run this on a machine with an NVIDIA GPU. If this one has one, install its driver \
+                 from your distribution's packages, until this works:",
+            )
             .paste("nvidia-smi"),
     }
 }
@@ -32,7 +41,10 @@ pub(super) fn missing(host: &Host<'_>) -> Advice {
 pub(super) fn no_gpu(host: &Host<'_>) -> Advice {
     if host.has_mig() {
         return Advice::new("MIG is on, and this process has no instance to run on")
-            .say("CUDA runs on a compute instance, never on the divided GPU itself. List them, and name one in CUDA_VISIBLE_DEVICES:")
+            .say(
+                "CUDA runs on a compute instance, never on the divided GPU itself. List them, and \
+                 name one in CUDA_VISIBLE_DEVICES:",
+            )
             .paste("nvidia-smi -L")
             .give_gpus(host);
     }
@@ -49,8 +61,14 @@ pub(super) fn mismatch(host: &Host<'_>) -> Advice {
     let advice = Advice::new("the driver's libraries do not match its kernel module")
         .say(format!("The module is version {module}, and NVML is version {library}."));
     match host.container {
-        Some(_) => advice.say("Recreate the container, and keep driver libraries and cuda-compat out of its image. If the host's own nvidia-smi fails too, reboot the host."),
-        None => advice.say("After an upgrade the old module stays loaded, so reboot. If they still differ, reinstall the driver's packages at one version."),
+        Some(_) => advice.say(
+            "Recreate the container, and keep driver libraries and cuda-compat out of its image. \
+             If the host's own nvidia-smi fails too, reboot the host.",
+        ),
+        None => advice.say(
+            "After an upgrade the old module stays loaded, so reboot. If they still differ, \
+             reinstall the driver's packages at one version.",
+        ),
     }
 }
 
@@ -67,15 +85,19 @@ pub(super) fn library_missing(host: &Host<'_>, case: &Case<'_>) -> Advice {
         Some(Container::Kubernetes) => {
             advice.say(lead).paste("env:\n  - name: NVIDIA_DRIVER_CAPABILITIES\n    value: compute,utility")
         }
-        Some(Container::Podman) => advice
+        Some(Container::Podman) => advice.say(lead).paste(
+            "podman run --device nvidia.com/gpu=all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+             IMAGE",
+        ),
+        Some(Container::Docker) => advice
             .say(lead)
-            .paste("podman run --device nvidia.com/gpu=all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility IMAGE"),
-        Some(Container::Docker) => {
-            advice.say(lead).paste("docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility IMAGE")
-        }
+            .paste("docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=compute,utility IMAGE"),
         None if host.driver_tmpfs => advice.say(lead).paste("NVIDIA_DRIVER_CAPABILITIES=compute,utility"),
         None => advice
-            .say(format!("Install the driver's package that holds {file}, at the driver's version, or put its folder on LD_LIBRARY_PATH. To see what the loader knows:"))
+            .say(format!(
+                "Install the driver's package that holds {file}, at the driver's version, or put its \
+                 folder on LD_LIBRARY_PATH. To see what the loader knows:"
+            ))
             .paste(format!("ldconfig -p | grep {file}")),
     }
 }
@@ -97,18 +119,25 @@ pub(super) fn cgroup(host: &Host<'_>) -> Advice {
         }
         _ => {
             return advice
-                .say("Allow the nodes in whatever confines this process: a unit's DeviceAllow, or the job's allocation. If it is a container, recreate it.")
+                .say(
+                    "Allow the nodes in whatever confines this process: a unit's DeviceAllow, or the \
+                     job's allocation. If it is a container, recreate it.",
+                )
                 .give_gpus(host);
         }
     };
-    advice.say("A container loses its GPUs like this when systemd reloads on the host. GPUs that are passed in through CDI are not lost.")
+    advice.say(
+        "A container loses its GPUs like this when systemd reloads on the host. GPUs that are \
+         passed in through CDI are not lost.",
+    )
 }
 
 pub(super) fn stub(host: &Host<'_>) -> Advice {
     let folder = host.stubs_folder(Library::Cuda).or(host.stubs_folder(Library::Nvml));
     let search = host.variable("LD_LIBRARY_PATH").unwrap_or_default();
     let advice = Advice::new("the toolkit's stub was loaded in place of the driver's library").say(format!(
-        "Stubs are for linking only. Take {} off LD_LIBRARY_PATH, and out of the program's run path and /etc/ld.so.conf.d.",
+        "Stubs are for linking only. Take {} off LD_LIBRARY_PATH, and out of the program's \
+         run path and /etc/ld.so.conf.d.",
         word(folder, "the stubs folder")
     ));
     let (stubs, rest): (Vec<_>, Vec<_>) =
@@ -130,7 +159,8 @@ pub(super) fn hidden(host: &Host<'_>) -> Advice {
         .paste("unset CUDA_VISIBLE_DEVICES")
         .say_if(
             host.in_slurm_job(),
-            "Slurm sets it to the GPUs of the job, so first see that the job asks for one, as with --gpus=1.",
+            "Slurm sets it to the GPUs of the job, so first see that the job asks for one, as \
+             with --gpus=1.",
         )
 }
 

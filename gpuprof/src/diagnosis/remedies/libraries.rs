@@ -38,12 +38,19 @@ pub(super) fn dcgm_missing(host: &Host<'_>) -> Advice {
     let advice = Advice::new("no usable DCGM library was found").override_is_set(host, "GPUPROF_DCGM_LIB");
     let major = host.driver_major().unwrap_or(12).clamp(11, 13);
     advice
-        .say("Install DCGM from NVIDIA's CUDA repository, with apt-get or dnf, or name a libdcgm in GPUPROF_DCGM_LIB:")
+        .say(
+            "Install DCGM from NVIDIA's CUDA repository, with apt-get or dnf, or name a libdcgm \
+             in GPUPROF_DCGM_LIB:",
+        )
         .paste(format!("sudo apt-get install --install-recommends datacenter-gpu-manager-4-cuda{major}"))
-        .say_if(host.all_have_gpm(), "On this GPU, DCP fields need no DCGM: NVML gives them, unless another route is forced.")
+        .say_if(
+            host.all_have_gpm(),
+            "On this GPU, DCP fields need no DCGM: NVML gives them, unless another route is forced.",
+        )
         .say_if(
             !host.gpus.is_empty() && host.gpus.iter().all(|gpu| gpu.lacks_dcp()),
-            "That gives fields such as power and memory. DCGM has no DCP fields for this GPU, so use CUPTI counters for those.",
+            "That gives fields such as power and memory. DCGM has no DCP fields for this GPU, so \
+             use CUPTI counters for those.",
         )
 }
 
@@ -57,7 +64,11 @@ pub(super) fn dcgm_module(host: &Host<'_>, case: &Case<'_>) -> Advice {
     Advice::new("DCGM's profiling module is not installed")
         .say(format!("The module is closed source, and has a package of its own. Install it{place}:"))
         .paste("sudo apt-get install datacenter-gpu-manager-4-proprietary")
-        .say_if(dcgm_major(host) == Some(3), "DCGM 3 has it in NVIDIA's package datacenter-gpu-manager, but not in a wheel's copy or a build from source.")
+        .say_if(
+            dcgm_major(host) == Some(3),
+            "DCGM 3 has it in NVIDIA's package datacenter-gpu-manager, but not in a wheel's copy \
+             or a build from source.",
+        )
 }
 
 pub(super) fn dcgm_mismatch(host: &Host<'_>, address: &str) -> Advice {
@@ -72,7 +83,11 @@ pub(super) fn dcgm_mismatch(host: &Host<'_>, address: &str) -> Advice {
         }
     };
     advice
-        .say(format!("This client is DCGM {ours}, so the engine at {address} is likely DCGM {theirs}. Bring both to one version, or use the engine's own library, from the package {package}:"))
+        .say(format!(
+            "This client is DCGM {ours}, so the engine at {address} is likely DCGM {theirs}. \
+             Bring both to one version, or use the engine's own library, from the package \
+             {package}:"
+        ))
         .paste(format!("export GPUPROF_DCGM_LIB=libdcgm.so.{theirs}"))
 }
 
@@ -82,23 +97,32 @@ pub(super) fn no_engine(host: &Host<'_>, address: &str) -> Advice {
         Some(Container::Kubernetes) => advice
             .say("With dcgm.enabled, the GPU Operator runs one on each node:")
             .paste("export GPUPROF_DCGM_HOST=nvidia-dcgm.gpu-operator:5555"),
-        _ => advice.say("Start it, or correct the address:").paste("sudo systemctl start nvidia-dcgm").say_if(
-            matches!(host.container, Some(Container::Docker | Container::Podman)),
-            "A container's 127.0.0.1 is not the host's: share the host's network, or mount the engine's socket.",
-        ),
+        _ => {
+            advice.say("Start it, or correct the address:").paste("sudo systemctl start nvidia-dcgm").say_if(
+                matches!(host.container, Some(Container::Docker | Container::Podman)),
+                "A container's 127.0.0.1 is not the host's: share the host's network, or mount the \
+                 engine's socket.",
+            )
+        }
     }
     .say("With no address given and GPUPROF_DCGM_HOST unset, a watch needs no host engine.")
 }
 
 pub(super) fn frozen_engine(host: &Host<'_>, address: &str) -> Advice {
     Advice::new(format!("the DCGM host engine at {address} does not reply"))
-        .say("It is stopped, overloaded or stuck in the driver, or another program has its port. If this lasts, restart it:")
+        .say(
+            "It is stopped, overloaded or stuck in the driver, or another program has its port. \
+             If this lasts, restart it:",
+        )
         .restart_engine(host)
 }
 
 pub(super) fn full_engine() -> Advice {
     Advice::new("the DCGM engine has no room for another group")
-        .say("It has about 60 groups and 60 field groups for all of its clients. Run fewer watches, or delete those that were left behind:")
+        .say(
+            "It has about 60 groups and 60 field groups for all of its clients. Run fewer \
+             watches, or delete those that were left behind:",
+        )
         .paste("dcgmi group --list\ndcgmi fieldgroup --list")
 }
 
@@ -110,7 +134,10 @@ pub(super) fn paused_engine(host: &Host<'_>) -> Advice {
 
 pub(super) fn blank_fields() -> Advice {
     Advice::new("a watch starts, but its DCP fields are blank")
-        .say("Most often the engine's profiling has been paused so that someone can collect counters. Once they are done:")
+        .say(
+            "Most often the engine's profiling has been paused so that someone can collect \
+             counters. Once they are done:",
+        )
         .paste("dcgmi profile --resume")
 }
 
@@ -118,7 +145,8 @@ impl Advice {
     fn restart_engine(self, host: &Host<'_>) -> Self {
         self.paste(match host.container {
             Some(Container::Kubernetes) => {
-                "kubectl delete pod -n gpu-operator -l app=nvidia-dcgm --field-selector spec.nodeName=NODE"
+                "kubectl delete pod -n gpu-operator -l app=nvidia-dcgm --field-selector \
+                 spec.nodeName=NODE"
             }
             _ => "sudo systemctl restart nvidia-dcgm",
         })

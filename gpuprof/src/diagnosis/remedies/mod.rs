@@ -61,7 +61,7 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
         WslCountersDisabled => permission::wsl(host, case),
         DeviceNodeDenied => permission::device_node(host),
         MigNeedsRoot => permission::mig(),
- GpmDenied => permission::gpm(host),
+        GpmDenied => permission::gpm(host),
 
         HostEngineHoldsCounters => conflict::engine(host, case),
         ProfilerHoldsCounters => conflict::profiler(host, case),
@@ -105,16 +105,22 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
         HostEngineFrozen => libraries::frozen_engine(host, address),
         HostEngineFull => libraries::full_engine(),
         HostEnginePaused => libraries::paused_engine(host),
-FieldsBlank => libraries::blank_fields(),
+        FieldsBlank => libraries::blank_fields(),
 
         GpusNotAllocated => warnings::unallocated_gpus(host),
         PtraceRestricted => warnings::ptrace(host),
 
         LibraryCrashed => Advice::new("one of NVIDIA's libraries crashed the probe")
-            .say("A program that loads the library would crash too. Reinstall it, or name another copy in GPUPROF_CUPTI_LIB or GPUPROF_DCGM_LIB.")
+            .say(
+                "A program that loads the library would crash too. Reinstall it, or name another copy \
+                 in GPUPROF_CUPTI_LIB or GPUPROF_DCGM_LIB.",
+            )
             .report(),
         NoAnswer => Advice::new("the probe ran out of time, so it is not known whether this works")
-            .say("A healthy driver can take seconds to start, on many GPUs or with persistence mode off. Give it longer:")
+            .say(
+                "A healthy driver can take seconds to start, on many GPUs or with persistence mode \
+                 off. Give it longer:",
+            )
             .paste("gpuprof doctor --timeout 60")
             .say("If that runs out too, look for a GPU fault:")
             .paste(FAULT_LOG),

@@ -22,17 +22,25 @@ fn id(id: Option<u32>, placeholder: &str) -> String {
 pub(super) fn admin_only(host: &Host<'_>, case: &Case<'_>) -> Advice {
     let advice = denied("the driver keeps the GPU's counters for administrators");
     let advice = match (host.container, Privilege::least(host, &case.attempts)) {
-        _ if host.in_slurm_job() => advice.say("A Slurm job cannot gain the privilege, so this is for the cluster's administrator."),
+        _ if host.in_slurm_job() => {
+            advice.say("A Slurm job cannot gain the privilege, so this is for the cluster's administrator.")
+        }
         (Some(_), _) => advice
-            .say("Apptainer and Singularity give an ordinary user no capabilities. With sudo on the host, start the container as root:")
+            .say(
+                "Apptainer and Singularity give an ordinary user no capabilities. With sudo on the \
+                 host, start the container as root:",
+            )
             .paste("sudo apptainer exec --nv IMAGE PROGRAM"),
         (None, _) if host.uid == Some(0) => advice.dropped_by_root(host, case),
         (None, Privilege::Perfmon) => advice.say("Run as yourself, with CAP_PERFMON alone:").paste(format!(
-            "sudo setpriv --reuid {} --regid {} --init-groups --inh-caps +perfmon --ambient-caps +perfmon PROGRAM",
+            "sudo setpriv --reuid {} --regid {} --init-groups --inh-caps +perfmon --ambient-caps \
+             +perfmon PROGRAM",
             id(host.uid, "UID"),
             id(host.gid, "GID")
         )),
-        (None, Privilege::SysAdmin) => advice.say("Run with CAP_SYS_ADMIN, as root has it:").paste("sudo PROGRAM"),
+        (None, Privilege::SysAdmin) => {
+            advice.say("Run with CAP_SYS_ADMIN, as root has it:").paste("sudo PROGRAM")
+        }
     };
     advice.open_to_all(host).still_works(host, case)
 }
@@ -60,7 +68,8 @@ pub(super) fn not_granted(host: &Host<'_>, case: &Case<'_>) -> Advice {
     advice
         .say_if(
             needed == Privilege::SysAdmin,
-            "SYS_ADMIN grants far more than profiling. On a hardened cluster it also makes the runtime honour NVIDIA_VISIBLE_DEVICES again.",
+            "SYS_ADMIN grants far more than profiling. On a hardened cluster it also makes the \
+             runtime honour NVIDIA_VISIBLE_DEVICES again.",
         )
         .open_to_all(host)
         .still_works(host, case)
@@ -88,7 +97,8 @@ pub(super) fn user_namespace(host: &Host<'_>, case: &Case<'_>) -> Advice {
 pub(super) fn option_not_loaded(host: &Host<'_>, case: &Case<'_>) -> Advice {
     denied("the option that opens the counters is set, but the driver was loaded without it")
         .say(format!(
-            "{} is right. The module loads early, from the initramfs, so rebuild that on the host, then reboot:",
+            "{} is right. The module loads early, from the initramfs, so rebuild that on the \
+             host, then reboot:",
             word(host.option_file, "The file in /etc/modprobe.d")
         ))
         .paste(REBUILD)
@@ -106,7 +116,11 @@ pub(super) fn capability_node(host: &Host<'_>, case: &Case<'_>) -> Advice {
 
 pub(super) fn wsl(host: &Host<'_>, case: &Case<'_>) -> Advice {
     denied("Windows keeps the GPU's counters from WSL2, even from root")
-        .say("On Windows, open NVIDIA Control Panel as an administrator and turn on Desktop > Enable Developer Settings. Under Developer > Manage GPU Performance Counters, allow access to all users. Then restart WSL2 from Windows:")
+        .say(
+            "On Windows, open NVIDIA Control Panel as an administrator and turn on Desktop > \
+             Enable Developer Settings. Under Developer > Manage GPU Performance Counters, allow \
+             access to all users. Then restart WSL2 from Windows:",
+        )
         .paste("wsl --shutdown")
         .still_works(host, case)
 }
@@ -153,11 +167,18 @@ pub(super) fn device_node(host: &Host<'_>) -> Advice {
         .say("Find the node's group, often video:")
         .paste(format!("ls -l {}", word(closed, known::CONTROL_NODE)));
     match host.container {
-        Some(Container::Docker) => advice.say("Add its number to the container:").paste("docker run --gpus all --group-add GID IMAGE"),
+        Some(Container::Docker) => advice
+            .say("Add its number to the container:")
+            .paste("docker run --gpus all --group-add GID IMAGE"),
         Some(Container::Podman) => advice
             .say("Join it on the host, and keep it in the container. SELinux can refuse the nodes too:")
-            .paste("podman run --device nvidia.com/gpu=all --group-add keep-groups --security-opt label=disable IMAGE"),
-        Some(Container::Kubernetes) => advice.say("Add its number to the pod:").paste("securityContext:\n  supplementalGroups: [GID]"),
+            .paste(
+                "podman run --device nvidia.com/gpu=all --group-add keep-groups --security-opt \
+                 label=disable IMAGE",
+            ),
+        Some(Container::Kubernetes) => {
+            advice.say("Add its number to the pod:").paste("securityContext:\n  supplementalGroups: [GID]")
+        }
         _ => advice.say("Join that group, then log in again:").paste("sudo usermod -aG GROUP USER"),
     }
 }
@@ -170,15 +191,25 @@ pub(super) fn mig() -> Advice {
 
 pub(super) fn gpm(host: &Host<'_>) -> Advice {
     Advice::new("NVML refuses its GPM metrics, which are the DCP fields, to this process")
-        .say_if(host.has_mig(), "Under MIG a process may sample only the instances that it was given. A container that monitors all of them needs NVIDIA_MIG_MONITOR_DEVICES=all and the capability SYS_ADMIN.")
-        .say("A client of a privileged host engine needs no privilege. Start one, or name one in GPUPROF_DCGM_HOST:")
+        .say_if(
+            host.has_mig(),
+            "Under MIG a process may sample only the instances that it was given. A container \
+             that monitors all of them needs NVIDIA_MIG_MONITOR_DEVICES=all and the capability \
+             SYS_ADMIN.",
+        )
+        .say(
+            "A client of a privileged host engine needs no privilege. Start one, or name one in \
+             GPUPROF_DCGM_HOST:",
+        )
         .paste("sudo systemctl start nvidia-dcgm")
 }
 
 impl Advice {
     fn dropped_by_root(self, host: &Host<'_>, case: &Case<'_>) -> Self {
         self.say(format!(
-            "The driver checks capabilities, never the uid, and this root process has given up CAP_{}. Keep it in whatever starts the program, such as a unit's CapabilityBoundingSet.",
+            "The driver checks capabilities, never the uid, and this root process has given up \
+             CAP_{}. Keep it in whatever starts the program, such as a unit's \
+             CapabilityBoundingSet.",
             Privilege::least(host, &case.attempts).name()
         ))
     }
@@ -186,14 +217,21 @@ impl Advice {
     /// The module option, by this platform's means.
     fn open_to_all(self, host: &Host<'_>) -> Self {
         let option = format!("{}=0", known::MODULE_OPTION);
+        let patch = r#"{"spec":{"driver":{"kernelModuleConfig":{"name":"kernel-module-params"}}}}"#;
         let advice = match host.container {
             Some(Container::Kubernetes) => self
-                .say("To open the counters to every pod on every node, set the GPU Operator's driver.kernelModuleConfig. This restarts the driver:")
+                .say(
+                    "To open the counters to every pod on every node, set the GPU Operator's \
+                     driver.kernelModuleConfig. This restarts the driver:",
+                )
                 .paste(format!(
-                    "kubectl create configmap kernel-module-params -n gpu-operator --from-literal=nvidia.conf={option}\n\
-                     kubectl patch clusterpolicy cluster-policy --type merge -p '{{\"spec\":{{\"driver\":{{\"kernelModuleConfig\":{{\"name\":\"kernel-module-params\"}}}}}}}}'"
+                    "kubectl create configmap kernel-module-params -n gpu-operator \
+                     --from-literal=nvidia.conf={option}"
                 ))
-                .say("Where the node's image brings the driver, run this on the node instead, then reboot it:"),
+                .paste(format!("kubectl patch clusterpolicy cluster-policy --type merge -p '{patch}'"))
+                .say(
+                    "Where the node's image brings the driver, run this on the node instead, then reboot it:",
+                ),
             _ => self.say("To open the counters to every user, run this on the host, then reboot it:"),
         };
         advice

@@ -32,13 +32,18 @@ pub(super) fn counters() -> Advice {
 }
 
 pub(super) fn virtual_gpu() -> Advice {
-    Advice::new("this is a virtual GPU whose hypervisor does not allow profiling")
-        .say("Ask the hypervisor's administrator to set the vGPU plugin parameter enable_profiling=1 for this machine, or to pass a whole GPU through.")
+    Advice::new("this is a virtual GPU whose hypervisor does not allow profiling").say(
+        "Ask the hypervisor's administrator to set the vGPU plugin parameter \
+         enable_profiling=1 for this machine, or to pass a whole GPU through.",
+    )
 }
 
 pub(super) fn confidential() -> Advice {
     Advice::new("confidential computing is on, and blocks profiling")
-        .say("The host's administrator can put the GPU in devtools mode, which allows profiling and gives up the protection. To see the mode:")
+        .say(
+            "The host's administrator can put the GPU in devtools mode, which allows profiling \
+             and gives up the protection. To see the mode:",
+        )
         .paste("nvidia-smi conf-compute -q")
 }
 
@@ -48,8 +53,10 @@ pub(super) fn mining() -> Advice {
 }
 
 pub(super) fn mig() -> Advice {
-    Advice::new("CUPTI cannot do this on this MIG instance")
-        .say("Use a whole GPU, or a compute instance that has its GPU instance to itself. DCP fields work for every instance.")
+    Advice::new("CUPTI cannot do this on this MIG instance").say(
+        "Use a whole GPU, or a compute instance that has its GPU instance to itself. DCP \
+         fields work for every instance.",
+    )
 }
 
 pub(super) fn mps() -> Advice {
@@ -76,6 +83,9 @@ pub(super) fn mixed_models() -> Advice {
 
 pub(super) fn several_passes() -> Advice {
     Advice::new("this GPU cannot sample these DCP fields together")
-        .say("Watch fewer at once, and mind that other clients of the engine count too. This lists the sets that go together:")
+        .say(
+            "Watch fewer at once, and mind that other clients of the engine count too. This lists \
+             the sets that go together:",
+        )
         .paste("dcgmi profile --list")
 }
