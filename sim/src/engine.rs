@@ -53,6 +53,21 @@ pub fn with_simulated_user(command: &mut Command) -> &mut Command {
     }
 }
 
+/// Puts a proxy between this process and libdcgm, so that [`control::fail`](crate::control::fail) reaches its calls.
+///
+/// # Safety
+///
+/// It sets variables, so no other thread may read the environment meanwhile.
+pub unsafe fn use_proxy() -> Result<()> {
+    let folder = PathBuf::from(env::var_os(node::LIBRARIES).context("this needs a simulated node")?);
+    // SAFETY: the caller has promised it.
+    unsafe {
+        env::set_var("GPUPROF_SIM_DCGM", library()?);
+        env::set_var("GPUPROF_DCGM_LIB", folder.join("libdcgm-proxy.so.3"));
+    }
+    Ok(())
+}
+
 /// Sets the load that the simulated node's DCP fields report, in percent of the one that it starts with.
 pub fn set_load(percent: u32) -> Result<()> {
     let lock = env::var("GPUPROF_SIM_LOCK").context("this needs a simulated node")?;

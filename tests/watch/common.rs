@@ -4,11 +4,12 @@ use std::process::{Command, Output};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use gpuprof::Error;
 use gpuprof::watch::{Entity, Field, Reading, Route, Watch, Watcher};
 use sim::engine::Engine;
 use sim::{Node, Test};
 
-pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub const FAST: Duration = Duration::from_millis(100);
 /// Any GPU has it, and it needs no privilege.
@@ -51,6 +52,16 @@ pub fn dcp(route: Route) -> Watch {
 
 pub fn temperature(engine: &Engine) -> Watch {
     Watch::new([TEMPERATURE]).every(FAST).route(through(engine))
+}
+
+/// A real node may lack DCGM's profiling module, or the privilege.
+pub fn start_or_ignore(watch: Watch) -> gpuprof::Result<Watcher> {
+    match watch.start() {
+        Err(error @ (Error::Setup(_) | Error::PermissionDenied(_))) if !sim::simulated() => {
+            sim::ignore(error)
+        }
+        other => other,
+    }
 }
 
 pub fn next(watcher: &mut Watcher) -> gpuprof::Result<Reading> {

@@ -3,11 +3,12 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-use gpuprof::watch::{Route, Watcher};
+use gpuprof::watch::{PauseDcgm, Route, Watcher};
 use sim::engine::Engine;
 use sim::{Holder, Node, Test};
 
 use crate::common::*;
+use crate::raw::Client;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 /// What a loaded machine may add to a wait.
@@ -24,6 +25,7 @@ pub fn tests() -> Vec<Test> {
             .simulator_only(),
         Test::new("a_restart_may_bring_other_instances", a_restart_may_bring_other_instances)
             .on([Node::h100().set("MIG", 7)]),
+        Test::new("each_dcgm_call_may_fail", each_dcgm_call_may_fail).on([Node::a100()]).simulator_only(),
         Test::new("each_nvml_call_may_fail", each_nvml_call_may_fail).on([Node::h100().set("MIG", 2)]),
     ]
 }
@@ -169,5 +171,41 @@ fn each_nvml_call_may_fail() -> Result {
         assert_eq!(sim::control::live("gpm sample"), 0, "{call}");
         assert!(is_as_simulated(&attempt()?), "{call}");
     }
+    Ok(())
+}
+
+fn each_dcgm_call_may_fail() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let other = Client::connect(engine.address());
+    let groups = other.groups();
+    // SAFETY: no other thread reads the environment: libdcgm's are idle.
+    unsafe { sim::engine::use_proxy() }?;
+    let attempt = || {
+        let mut watcher = dcp(through(&engine)).start()?;
+        let reading = next(&mut watcher)?;
+        PauseDcgm::at(engine.address())?.finish()?;
+        watcher.finish().map(|()| reading)
+    };
+    attempt()?;
+    // Loading happens once, and a failure to leave is nobody's error.
+    let is_checked = |call: &&String| {
+        call.starts_with("dcgm") && !["dcgmInit", "dcgmVersionInfo", "dcgmDisconnect"].contains(&&***call)
+    };
+    let calls = sim::control::called();
+    assert!(calls.iter().filter(is_checked).count() >= 13);
+    for (call, nth) in calls.iter().filter(is_checked).flat_map(|call| [(call, 1), (call, 0)]) {
+        sim::control::fail(call, -3, nth);
+        assert_eq!(status(&attempt().expect_err(call)), Some(-3), "{call}");
+        sim::control::heal();
+        eventually(|| other.groups() == groups);
+        PauseDcgm::at(engine.address())?.finish()?;
+        assert!(is_as_simulated(&attempt()?), "{call}");
+    }
+
+    let mut watcher = dcp(through(&engine)).start()?;
+    next(&mut watcher)?;
+    sim::control::fail("dcgmEntitiesGetLatestValues", -3, 1);
+    assert_eq!(status(&until_error(&mut watcher).0), Some(-3));
+    assert_goes_on(&watcher);
     Ok(())
 }

@@ -10,6 +10,8 @@ mod routes;
 mod scale;
 mod sharing;
 mod values;
+#[path = "../../examples/common/mod.rs"]
+mod workload;
 
 fn main() -> std::process::ExitCode {
     let parts = [

@@ -1,13 +1,15 @@
 //! Who holds the counters, before Hopper.
 
 use std::panic;
+use std::thread::sleep;
 
-use gpuprof::Error;
 use gpuprof::watch::{Blank, Field, PauseDcgm, Route, Watch};
+use gpuprof::{Counters, Error};
 use sim::engine::Engine;
 use sim::{Holder, Node, Test};
 
 use crate::common::*;
+use crate::workload::Vectors;
 
 pub fn tests() -> Vec<Test> {
     let test = |name, body: fn() -> Result| Test::new(name, body).on([Node::a100()]).simulator_only();
@@ -21,6 +23,9 @@ pub fn tests() -> Vec<Test> {
         test("a_hidden_holder_is_a_conflict", a_hidden_holder_is_a_conflict).on([Node::busy()]),
         test("a_dropped_watch_frees_the_counters_at_once", a_dropped_watch_frees_the_counters_at_once),
         test("a_pause_lends_the_counters", a_pause_lends_the_counters),
+        Test::new("counters_run_under_a_pause", counters_run_under_a_pause).on([Node::a100()]),
+        Test::new("counters_and_an_embedded_watch_take_turns", counters_and_an_embedded_watch_take_turns)
+            .on([Node::a100()]),
         test("a_pause_ends_on_a_panic_or_an_exit", a_pause_ends_on_a_panic_or_an_exit),
         test("a_guard_resumes_after_a_kill", a_guard_resumes_after_a_kill),
         test("a_failed_resume_is_reported", a_failed_resume_is_reported),
@@ -121,5 +126,41 @@ fn a_failed_resume_is_reported() -> Result {
     let paused = PauseDcgm::at(engine.address())?;
     let _holder = dcp(Route::Embedded).start()?;
     assert_eq!(paused.finish().unwrap_err().diagnosis().and_then(|why| why.status()), Some(-37));
+    Ok(())
+}
+
+fn blocks_launched(vectors: &mut Vectors) -> gpuprof::Result<Option<f64>> {
+    const METRIC: &str = "sm__ctas_launched.sum";
+    let (launched, kernels) = Counters::new([METRIC]).per_kernel(|| vectors.add());
+    launched.unwrap();
+    Ok(kernels?.into_iter().next().and_then(|kernel| kernel.get(METRIC)))
+}
+
+fn counters_run_under_a_pause() -> Result {
+    let (engine, mut vectors) = (Engine::on_socket(&[])?, Vectors::new()?);
+    let watcher = start_or_ignore(dcp(through(&engine)))?;
+    // Whether GPM stands in the way of counters is for a GPU to show.
+    if sim::simulated() {
+        let error = blocks_launched(&mut vectors).unwrap_err();
+        assert!(matches!(&error, Error::Conflict(why) if why.remedy().contains("PauseDcgm")), "{error}");
+    }
+    let paused = PauseDcgm::at(engine.address())?;
+    assert_eq!(blocks_launched(&mut vectors)?, Some(196.0));
+    paused.finish()?;
+    sleep(3 * FAST);
+    eventually(|| {
+        watcher.poll().is_ok_and(|reading| reading.get(Field::SM_ACTIVE).unwrap().as_f64().is_some())
+    });
+    Ok(())
+}
+
+fn counters_and_an_embedded_watch_take_turns() -> Result {
+    let mut vectors = Vectors::new()?;
+    let watcher = start_or_ignore(dcp(Route::Embedded))?;
+    assert!(matches!(blocks_launched(&mut vectors), Err(Error::Conflict(_))));
+    drop(watcher);
+    assert_eq!(blocks_launched(&mut vectors)?, Some(196.0));
+    let (during, _) = Counters::new(["sm__ctas_launched.sum"]).per_kernel(|| dcp(Route::Embedded).start());
+    assert!(matches!(during, Err(Error::Conflict(_))));
     Ok(())
 }

@@ -35,6 +35,8 @@ pub fn tests() -> Vec<Test> {
         Test::new("an_engine_may_see_more_gpus", an_engine_may_see_more_gpus).on([Node::h100().gpus(2)]),
         Test::new("denied_gpm_ends_the_watch", || refused(3)).on([refusing(4)]),
         Test::new("busy_gpm_ends_the_watch", || refused(4)).on([refusing(19)]),
+        Test::new("failing_gpm_is_an_error_until_it_works", failing_gpm_is_an_error_until_it_works)
+            .on([refusing(15)]),
         Test::new("gpm_that_turns_busy_ends_the_watch", gpm_that_turns_busy_ends_the_watch).simulator_only(),
     ]
 }
@@ -43,9 +45,8 @@ fn the_first_reading_holds_values() -> Result {
     let engine = Engine::on_tcp()?;
     for route in [Route::Nvml, Route::Embedded, through(&engine)] {
         let before = SystemTime::now();
-        let mut watcher = match dcp(route.clone()).start() {
+        let mut watcher = match start_or_ignore(dcp(route.clone())) {
             Err(Error::Unsupported(_)) if route == Route::Nvml => continue,
-            Err(error) if !sim::simulated() => sim::ignore(error),
             other => other?,
         };
         let (first, second) = (next(&mut watcher)?, next(&mut watcher)?);
@@ -165,11 +166,12 @@ fn refused(exit_status: u8) -> Result {
     assert_eq!(dcp(Route::Nvml).start().unwrap_err().exit_status(), exit_status);
     let engine = Engine::on_socket(&[])?;
     for route in [Route::Embedded, through(&engine)] {
-        let mut watcher = dcp(route).start()?;
+        let mut watcher = dcp(route).timeout(10 * FAST).start()?;
         let started = Instant::now();
         assert_eq!(next(&mut watcher).unwrap_err().exit_status(), exit_status);
         assert!(started.elapsed() < Duration::from_secs(5));
         assert!(watcher.next().is_none());
+        sleep(12 * FAST);
         assert_eq!(watcher.latest().unwrap_err().exit_status(), exit_status);
     }
     Ok(())
@@ -185,5 +187,13 @@ fn gpm_that_turns_busy_ends_the_watch() -> Result {
     let mut rest: Vec<_> = watcher.collect();
     assert!(matches!(rest.pop(), Some(Err(Error::Conflict(_)))));
     assert_eq!(rest.pop().unwrap()?.get(Field::SM_ACTIVE), Some(&Value::Blank(Blank::Busy)));
+    Ok(())
+}
+
+fn failing_gpm_is_an_error_until_it_works() -> Result {
+    let mut watcher = dcp(Route::Embedded).start()?;
+    assert_eq!(next(&mut watcher).unwrap_err().diagnosis().and_then(|why| why.status()), Some(15));
+    sim::control::heal();
+    assert_goes_on(&watcher);
     Ok(())
 }

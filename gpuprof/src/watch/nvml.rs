@@ -118,17 +118,14 @@ fn classify(failure: Failure) -> Fault {
     }
 }
 
-/// The driver's refusal to sample these entities, if it refuses. DCGM hides it, and gives blanks for ever.
+/// Why the driver can sample none of these entities, if that is so. DCGM hides it, and gives blanks for ever.
 pub(super) fn refusal(entities: &[Entity]) -> Option<Fault> {
     let gpus = device::gpus().ok()?;
     let mut snapshot = Snapshot::new(load::nvml().ok()?).ok()?;
     let sources =
         entities.iter().filter_map(|entity| Source::of(entity, gpus.iter().find(|gpu| is_on(entity, gpu))?));
-    let refusals = sources.map(|source| snapshot.take(source).err().map(classify));
-    refusals
-        .map(|fault| fault.filter(|fault| matches!(fault, Fault::Refused(_))))
-        .collect::<Option<Vec<_>>>()?
-        .pop()
+    let failures: Option<Vec<_>> = sources.map(|source| snapshot.take(source).err()).collect();
+    failures?.pop().map(classify)
 }
 
 #[derive(Debug)]
@@ -241,7 +238,7 @@ impl GpmTap {
             any_worked |= compared.is_ok();
             failure = compared.err().or(failure);
         }
-        current.date(now);
+        current.date(now, Duration::MAX);
         // GPM wants two samples more than the shortest interval apart, however late this one was.
         self.due = (self.due + current.interval)
             .max(Instant::now() + SHORTEST_INTERVAL + Duration::from_micros(500));

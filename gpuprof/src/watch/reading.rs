@@ -42,11 +42,11 @@ impl Table {
         Self { layout, cells, time: SystemTime::now(), instant: Instant::now(), interval }
     }
 
-    /// Dates the table by its newest sample, as far as that is believable: another machine's clock may be off.
-    pub(super) fn date(&mut self, newest_microseconds: u64) {
+    /// Dates the table by its newest sample, unless that seems older than it can be: another machine's clock may be off.
+    pub(super) fn date(&mut self, newest_microseconds: u64, oldest: Duration) {
         let now = SystemTime::now();
         let age = now.duration_since(time_of(newest_microseconds)).unwrap_or_default();
-        let age = if age > 2 * self.interval { Duration::ZERO } else { age };
+        let age = if age > oldest { Duration::ZERO } else { age };
         self.time = now - age;
         self.instant = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
     }

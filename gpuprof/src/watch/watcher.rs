@@ -42,10 +42,10 @@ impl Watcher {
     ///
     /// It is an error while the engine is gone or frozen.
     pub fn latest(&self) -> Result<Option<Reading>> {
+        // Trouble comes first: after the watch has ended, its thread is gone, and so makes no progress.
+        self.lease.feed.state().check()?;
         self.lease.check_progress()?;
-        let state = self.lease.feed.state();
-        state.check()?;
-        Ok(self.fresh(&state).cloned())
+        Ok(self.fresh(&self.lease.feed.state()).cloned())
     }
 
     /// Asks for the values that hold now, as a `/metrics` page would at each scrape.

@@ -108,7 +108,7 @@ impl EngineTap {
         (moment - self.made).as_nanos() as u64
     }
 
-    /// Ends the watch if the profiling fields have been blank for three intervals because the driver refuses them.
+    /// Fails if the profiling fields have been blank for three intervals, and the driver gives a reason.
     fn check_refusal(&mut self, cells: &[Cell], now: Instant) -> Result<(), Fault> {
         let fields = self.layout.fields.iter().cycle();
         let blanks = cells
@@ -141,6 +141,7 @@ impl Tap for EngineTap {
 
     /// Follows the engine's own beat: a reading is ready once everything that is being sampled has a new sample.
     fn step(&mut self, table: &mut Table) -> Result<Step, Fault> {
+        let before = self.nanoseconds(Instant::now());
         self.read(table)?;
         let now = Instant::now();
         self.check_refusal(&table.cells, now)?;
@@ -148,7 +149,7 @@ impl Tap for EngineTap {
         let is_awaited = |(slot, cell): (&Slot, &Cell)| match cell.value.blank() {
             _ if slot.never_ages || slot.is_too_small => false,
             Some(Blank::NoData | Blank::Stale) if is_warming => true,
-            _ => !slot.is_new && slot.fresh_until > self.nanoseconds(now),
+            _ => !slot.is_new && slot.fresh_until > before,
         };
         if self.slots.iter().zip(&table.cells).any(is_awaited) {
             self.due = None;
@@ -204,7 +205,7 @@ impl Tap for EngineTap {
         if lost_track {
             self.start_warming();
         }
-        table.date(newest);
+        table.date(newest, self.freshness);
         Ok(())
     }
 }
