@@ -37,6 +37,11 @@ impl Feed {
         self.0.release_before(u64::MAX, &mut emit);
         self.0.take_losses()
     }
+
+    /// Declares that no later buffer has a record from before now, as a flush does.
+    pub fn forget_scopes(&mut self) {
+        self.0.forget(clock::now());
+    }
 }
 
 impl Drop for Feed {

@@ -16,8 +16,9 @@ use crate::trace::{bell, lock};
 const SIZE: usize = 128 << 10;
 const LAYOUT: Layout = Layout::new::<[u64; SIZE / 8]>();
 const MAX_FREE: usize = 32;
-/// Past this many undecoded buffers, the records of further ones are counted and dropped.
-const MAX_FULL: usize = 128;
+/// Once this many more buffers exist than CUPTI has needed at once, the records of further ones are counted and dropped.
+/// Those of 200 threads coming back together are no backlog.
+const MAX_BACKLOG: usize = 128;
 /// Past this many in CUPTI's hands, requests are declined and CUPTI counts what it drops.
 const MAX_LENT: usize = 1024;
 /// CUPTI may sit on full buffers for long, so after lending this many the collector asks for them.
@@ -65,6 +66,8 @@ struct Pool {
     /// A time that has passed. The callbacks read no clock, since that would be a call into CUPTI.
     time: u64,
     lent_since_flush: usize,
+    /// Since the last delivery.
+    most_lent: usize,
     dropped: u64,
 }
 
@@ -77,6 +80,7 @@ impl Pool {
             full: VecDeque::new(),
             time: 0,
             lent_since_flush: 0,
+            most_lent: 0,
             dropped: 0,
         }
     }
@@ -107,6 +111,7 @@ fn lend() -> Option<Buffer> {
     let buffer = pool.free.pop().or_else(Buffer::new)?;
     let time = pool.time;
     pool.lent.insert(buffer.memory.as_ptr().expose_provenance(), time);
+    pool.most_lent = pool.most_lent.max(pool.lent.len());
     pool.lent_since_flush += 1;
     if pool.lent_since_flush == LENT_BETWEEN_FLUSHES {
         bell::ring();
@@ -118,22 +123,37 @@ pub unsafe extern "C" fn completed(_: CUcontext, _: u32, memory: *mut u8, size: 
     // A buffer of another size was lent by a tool that had registered before.
     let Some(memory) = NonNull::new(memory).filter(|_| size == SIZE && !load::forked()) else { return };
     let mut pool = lock(&POOL);
-    let since = pool.lent.remove(&memory.as_ptr().addr()).unwrap_or(0);
+    let since = pool.lent.get(&memory.as_ptr().addr()).copied().unwrap_or(0);
     let buffer = Buffer { memory, valid: valid.min(SIZE), since };
-    let Some(cupti) = pool.cupti else { return };
-    if pool.full.len() < MAX_FULL {
+    let Some(cupti) = pool.cupti else {
+        pool.lent.remove(&memory.as_ptr().addr());
+        return;
+    };
+    let has_room = pool.full.len() + pool.lent.len() < pool.most_lent + MAX_BACKLOG;
+    drop(pool);
+    let (mut records, mut describes_gpus) = (0, false);
+    if !has_room {
+        // SAFETY: CUPTI filled it.
+        unsafe {
+            walk(cupti, buffer.records(), |kind, _| match kind {
+                CUPTI_ACTIVITY_KIND_DEVICE => describes_gpus = true,
+                CUPTI_ACTIVITY_KIND_CONTEXT => {}
+                _ => records += 1,
+            })
+        };
+    }
+    let mut pool = lock(&POOL);
+    // Only now, so that a buffer is always either waited for or accounted for.
+    pool.lent.remove(&memory.as_ptr().addr());
+    if has_room || describes_gpus {
         pool.full.push_back(buffer);
         drop(pool);
-        return bell::ring();
+        bell::ring();
+    } else {
+        pool.dropped += records;
+        drop(pool);
+        recycle(buffer);
     }
-    drop(pool);
-    let mut count = 0;
-    // SAFETY: CUPTI filled it.
-    unsafe {
-        walk(cupti, buffer.records(), |kind, _| count += u64::from(kind != CUPTI_ACTIVITY_KIND_CONTEXT))
-    };
-    lock(&POOL).dropped += count;
-    recycle(buffer);
 }
 
 /// Zeroes a buffer here, so that CUPTI need not on the program's thread.
@@ -177,6 +197,7 @@ pub fn take() -> Delivery {
     };
     let oldest =
         pool.lent.iter().filter(|(address, _)| has_records(**address)).map(|(_, since)| *since).min();
+    pool.most_lent = pool.lent.len();
     Delivery {
         settled: oldest.unwrap_or(pool.time),
         buffers: std::mem::take(&mut pool.full),
