@@ -40,10 +40,6 @@ impl Calls {
     }
 }
 
-fn wants_scope(entry: &Entry) -> bool {
-    !matches!(entry.activity, Activity::Call(_))
-}
-
 /// Whether the calls behind a batch's GPU work have all been seen. A call's record follows that of its kernel.
 pub fn is_ready(batch: &Batch, calls: &Calls) -> bool {
     let seen = |entry: &Entry| entry.correlation <= calls.unscoped || calls.get(entry.correlation).is_some();
@@ -52,33 +48,39 @@ pub fn is_ready(batch: &Batch, calls: &Calls) -> bool {
 }
 
 /// Gives records their scopes; the program's own win over NVTX ranges. Returns for how much GPU work it could not.
-pub fn attribute(batch: &mut Batch, calls: &Calls, own: &mut Timeline, nvtx: &mut Timeline) -> u64 {
+pub fn attribute(batch: &mut Batch, calls: &Calls, own: &Timeline, nvtx: &Timeline) -> u64 {
     let Batch { entries, scopes, .. } = batch;
     let mut indexes = HashMap::<u64, u32>::default();
-    let (mut last, mut unknown) = ((0, NONE), 0);
-    for entry in entries.iter_mut().filter(|entry| wants_scope(entry)) {
-        let place = match calls.get(entry.correlation) {
-            Some((thread, time)) => match own.at(thread, time) {
-                Place::Outside => nvtx.at(thread, time),
-                place => place,
-            },
-            None if (1..=calls.unscoped).contains(&entry.correlation) => Place::Outside,
-            None => Place::Unknown,
-        };
-        match place {
-            Place::In(scope) => {
-                if scope.id() != last.0 {
-                    let index = indexes.entry(scope.id()).or_insert_with(|| {
-                        scopes.push(scope.clone());
-                        scopes.len() as u32 - 1
-                    });
-                    last = (scope.id(), *index);
-                }
-                entry.scope = last.1;
-            }
-            Place::Outside => {}
-            Place::Unknown => unknown += u64::from(entry.activity.queue().is_some()),
+    // The index of a scope, or `None` if it is unknown, with the times at which that holds for the thread.
+    let mut look_up = |thread, time| {
+        let (mut place, mut times) = own.at(thread, time);
+        if matches!(place, Place::Outside) {
+            let (range, its_times) = nvtx.at(thread, time);
+            (place, times) = (range, times.start.max(its_times.start)..times.end.min(its_times.end));
         }
+        let index = match place {
+            Place::In(scope) => Some(*indexes.entry(scope.id()).or_insert_with(|| {
+                scopes.push(scope.clone());
+                scopes.len() as u32 - 1
+            })),
+            Place::Outside => Some(NONE),
+            Place::Unknown => None,
+        };
+        (thread, times, index)
+    };
+    let (mut last, mut unknown) = ((0, 0..0, None), 0);
+    for entry in entries.iter_mut().filter(|entry| !matches!(entry.activity, Activity::Call(_))) {
+        let index = match calls.get(entry.correlation) {
+            Some((thread, time)) => {
+                if thread != last.0 || !last.1.contains(&time) {
+                    last = look_up(thread, time);
+                }
+                last.2
+            }
+            None => (1..=calls.unscoped).contains(&entry.correlation).then_some(NONE),
+        };
+        entry.scope = index.unwrap_or(NONE);
+        unknown += u64::from(index.is_none() && entry.activity.queue().is_some());
     }
     unknown
 }

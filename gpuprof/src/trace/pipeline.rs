@@ -133,7 +133,7 @@ impl Pipeline {
         let Some(Held { mut batch, until, .. }) = self.held.pop_front() else { return };
         self.apply_markers(until, emit);
         if self.has_scopes() {
-            let unknown = attribute(&mut batch, &self.calls, &mut self.own, &mut self.nvtx);
+            let unknown = attribute(&mut batch, &self.calls, &self.own, &self.nvtx);
             if self.own.is_used() || self.nvtx.is_used() {
                 self.decoder.losses.unknown_scope += unknown;
             }

@@ -34,14 +34,19 @@ pub enum Format {
 }
 
 impl Format {
-    /// The format that a file's name says, and whether it is compressed.
-    fn of(path: &Path) -> Result<(Self, bool)> {
+    /// The format that a file's name says.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`], which lists the endings, if it says none.
+    pub fn of(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let plain = name.strip_suffix(".gz");
         match plain.unwrap_or(&name).rsplit_once('.').map(|(_, extension)| extension) {
-            Some("json") => Ok((Self::Chrome, plain.is_some())),
-            Some("pftrace" | "perfetto-trace" | "perfetto" | "pb") => Ok((Self::Perfetto, plain.is_some())),
-            Some("gpuprof") if plain.is_none() => Ok((Self::Journal, false)),
+            Some("json") => Ok(Self::Chrome),
+            Some("pftrace" | "perfetto-trace" | "perfetto" | "pb") => Ok(Self::Perfetto),
+            Some("gpuprof") if plain.is_none() => Ok(Self::Journal),
             _ => Err(Error::InvalidInput(format!(
                 "{path:?} names no trace format: end it in .json, .json.gz, .pftrace, .pftrace.gz or .gpuprof"
             ))),
@@ -110,7 +115,8 @@ impl<'a> Export<'a> {
     /// [`Error::InvalidInput`] for a name that says no format, and [`Error::Io`] if the file cannot be made.
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (format, gzip) = Format::of(path)?;
+        let format = Format::of(path)?;
+        let gzip = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
         let output = Output::file(path, gzip, format == Format::Journal);
         Ok(Self::to(format, output.map_err(|error| io_error(path, error))?))
     }

@@ -1,6 +1,7 @@
 //! Which scope each thread was in, at any recent time.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use foldhash::HashMap;
 
@@ -41,8 +42,6 @@ struct Thread {
     changes: VecDeque<Change>,
     /// Before the first change: whether there were others, now forgotten.
     forgot: bool,
-    /// The change that was last asked for, which the next question is most likely about.
-    cursor: usize,
 }
 
 impl Thread {
@@ -55,24 +54,19 @@ impl Thread {
         bytes
     }
 
-    #[inline]
-    fn at(&mut self, time: u64) -> Place<'_> {
-        let holds = |at: usize| {
-            self.changes.get(at).is_some_and(|change| change.time <= time)
-                && self.changes.get(at + 1).is_none_or(|next| time < next.time)
+    fn at(&self, time: u64) -> (Place<'_>, Range<u64>) {
+        let next = self.changes.partition_point(|change| change.time <= time);
+        let change = next.checked_sub(1).map(|at| &self.changes[at]);
+        let place = match change {
+            None if self.forgot => Place::Unknown,
+            Some(Change { known: false, .. }) => Place::Unknown,
+            Some(Change { scope: Some(scope), .. }) => Place::In(scope),
+            _ => Place::Outside,
         };
-        if !holds(self.cursor) {
-            match self.changes.partition_point(|change| change.time <= time).checked_sub(1) {
-                Some(at) => self.cursor = at,
-                None if self.forgot => return Place::Unknown,
-                None => return Place::Outside,
-            }
-        }
-        match &self.changes[self.cursor] {
-            Change { known: false, .. } => Place::Unknown,
-            Change { scope: Some(scope), .. } => Place::In(scope),
-            Change { scope: None, .. } => Place::Outside,
-        }
+        (
+            place,
+            change.map_or(0, |change| change.time)..self.changes.get(next).map_or(u64::MAX, |next| next.time),
+        )
     }
 }
 
@@ -140,12 +134,12 @@ impl Timeline {
         }
     }
 
-    #[inline]
-    pub fn at(&mut self, thread: u32, time: u64) -> Place<'_> {
-        match self.threads.get_mut(&thread) {
+    /// Where a thread was at `time`, and a stretch of time for which the answer is the same.
+    pub fn at(&self, thread: u32, time: u64) -> (Place<'_>, Range<u64>) {
+        match self.threads.get(&thread) {
             Some(thread) => thread.at(time),
-            None if time < self.horizon => Place::Unknown,
-            None => Place::Outside,
+            None if time < self.horizon => (Place::Unknown, 0..self.horizon),
+            None => (Place::Outside, self.horizon..u64::MAX),
         }
     }
 
