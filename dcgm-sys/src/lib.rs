@@ -43,7 +43,12 @@ macro_rules! versioned {
     )*};
 }
 
-versioned!(dcgmConnectV2Params_v2 = 2, dcgmVersionInfo_v2 = 2, dcgmMigHierarchy_v2 = 2, dcgmAllFieldGroup_v1 = 1);
+versioned!(
+    dcgmConnectV2Params_v2 = 2,
+    dcgmVersionInfo_v2 = 2,
+    dcgmMigHierarchy_v2 = 2,
+    dcgmAllFieldGroup_v1 = 1
+);
 
 /// The text in one of libdcgm's character arrays: up to the first NUL, or all of it where there is none.
 pub fn text(array: &[c_char]) -> Cow<'_, str> {
