@@ -166,9 +166,14 @@ pub fn torch_kernels() -> Result<()> {
     stdout(&mut model("gpu-bound", Tracer::Gpuprof, "ours.json"))?;
     stdout(&mut model("gpu-bound", Tracer::Torch, "theirs.json"))?;
     let [ours, theirs] = [kernels_in("ours.json")?, kernels_in("theirs.json")?];
-    // The two demanglers space a name differently.
-    let counts = |kernels: &BTreeMap<String, Vec<f64>>| -> BTreeMap<String, usize> {
-        kernels.iter().map(|(name, times)| (name.replace(' ', ""), times.len())).collect()
+    // The two demanglers spell template arguments differently, so only what comes before them is compared.
+    let counts = |kernels: &BTreeMap<String, Vec<f64>>| {
+        let mut counts = BTreeMap::<String, usize>::new();
+        for (name, times) in kernels {
+            *counts.entry(name.split(['<', '(']).next().unwrap_or(name).to_owned()).or_default() +=
+                times.len();
+        }
+        counts
     };
     ensure!(
         !ours.is_empty() && counts(&ours) == counts(&theirs),

@@ -24,8 +24,11 @@ pub enum Kind {
 
 type Body = fn() -> Result<()>;
 
-/// Each step's name, kind, seconds allowed and body. The most telling come first, in case time runs out.
-const STEPS: &[(&str, Kind, u64, Body)] = &[
+/// A step's name, kind, seconds allowed and body.
+type Entry = (&'static str, Kind, u64, Body);
+
+/// These run first, in case time runs out; then the test binaries, [`SLOW_STEPS`] and the benchmarks.
+const STEPS: &[Entry] = &[
     ("node", Kind::Question, 20, node),
     ("callback-profiling", Kind::Check, 30, callback_profiling),
     ("permission", Kind::Check, 30, refusals::permission),
@@ -38,12 +41,6 @@ const STEPS: &[(&str, Kind, u64, Body)] = &[
     ("dcp-routes-agree", Kind::Check, 5, dcp::routes_agree),
     ("injection", Kind::Check, 20, injection),
     ("events", Kind::Check, 20, peers::events),
-    ("ncu-values", Kind::Check, 40, peers::ncu_values),
-    ("ncu-speed", Kind::Check, 60, peers::ncu_speed),
-    ("torch-kernels", Kind::Check, 60, peers::torch_kernels),
-    ("torch-speed", Kind::Check, 90, peers::torch_speed),
-    ("launch-cost", Kind::Check, 60, overhead::launch_cost),
-    ("soak", Kind::Check, 90, soak::soak),
     ("watch-beside-counters", Kind::Question, 30, probes::watch_beside_counters),
     ("unsubscribe-waits", Kind::Question, 15, probes::unsubscribe_waits),
     ("trace-after-finalize", Kind::Question, 15, probes::trace_after_finalize),
@@ -51,6 +48,15 @@ const STEPS: &[(&str, Kind, u64, Body)] = &[
     ("counters-on-two-contexts", Kind::Question, 15, probes::counters_on_two_contexts),
     ("activity-fixture", Kind::Question, 15, probes::activity_fixture),
     ("counter-fixture", Kind::Question, 15, probes::counter_fixture),
+];
+
+const SLOW_STEPS: &[Entry] = &[
+    ("launch-cost", Kind::Check, 60, overhead::launch_cost),
+    ("soak", Kind::Check, 90, soak::soak),
+    ("ncu-values", Kind::Check, 40, peers::ncu_values),
+    ("ncu-speed", Kind::Check, 60, peers::ncu_speed),
+    ("torch-kernels", Kind::Check, 60, peers::torch_kernels),
+    ("torch-speed", Kind::Check, 90, peers::torch_speed),
 ];
 
 /// The second processes that steps start.
@@ -72,13 +78,12 @@ pub struct Step {
 pub fn all() -> Result<Vec<Step>> {
     let step =
         |name, kind, seconds, command| Step { name, kind, timeout: Duration::from_secs(seconds), command };
-    let mut steps: Vec<_> = STEPS
-        .iter()
-        .map(|&(name, kind, seconds, _)| step(name.to_owned(), kind, seconds, sim::role(name)))
-        .collect();
+    let listed = |&(name, kind, seconds, _): &Entry| step(name.to_owned(), kind, seconds, sim::role(name));
+    let mut steps: Vec<_> = STEPS.iter().map(listed).collect();
     for (name, path) in programs("tests")? {
         steps.push(step(format!("tests-{name}"), Kind::Check, 180, Command::new(path)));
     }
+    steps.extend(SLOW_STEPS.iter().map(listed));
     for (name, path) in programs("benches")? {
         let mut command = sim::role("benchmark");
         command.arg(path);
@@ -88,7 +93,8 @@ pub fn all() -> Result<Vec<Step>> {
 }
 
 pub fn roles() -> impl Iterator<Item = Test> {
-    let bodies = STEPS.iter().map(|&(name, .., body)| (name, body)).chain(HELPERS.iter().copied());
+    let bodies =
+        STEPS.iter().chain(SLOW_STEPS).map(|&(name, .., body)| (name, body)).chain(HELPERS.iter().copied());
     bodies.map(|(name, body)| Test::role(name, body)).chain([sim::engine::role()])
 }
 

@@ -1,7 +1,7 @@
 //! `cargo xtask gpu-kit`: gathers all that a GPU node needs to check gpuprof, with no toolchain or network.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -22,31 +22,23 @@ pub fn run(args: Args) -> Result<()> {
     if kit.exists() {
         fs::remove_dir_all(&kit)?;
     }
-    let mut bytes = 0;
     for artifact in artifacts.lines() {
         let artifact: Value = serde_json::from_str(artifact)?;
-        let (Some(program), Some(place)) = (artifact["executable"].as_str(), place(&artifact["target"]))
-        else {
-            continue;
-        };
-        let copied = kit.join(place);
-        copy(program.as_ref(), &copied)?;
-        ensure!(
-            Command::new("strip").arg(&copied).status().context("cannot run strip")?.success(),
-            "strip failed"
-        );
-        bytes += copied.metadata()?.len();
-    }
-    bytes += copy(&root.join("kit/run"), &kit.join("run"))?;
-    bytes += copy(&sim::wheels::dcgm()?, &kit.join("lib/libdcgm.so.3"))?;
-    for tests in ["tests", "gpuprof-cli/tests"] {
-        for entry in walkdir::WalkDir::new(root.join(tests)) {
-            let path = entry?.into_path();
-            if path.is_file() && path.extension().is_none_or(|extension| extension != "rs") {
-                bytes += copy(&path, &kit.join("data").join(path.strip_prefix(&root)?))?;
-            }
+        if let (Some(program), Some(place)) = (artifact["executable"].as_str(), place(&artifact["target"])) {
+            copy(program.as_ref(), &kit.join(&place))?;
+            tool(Command::new("strip").arg(kit.join(place)))?;
         }
     }
+    tool(Command::new("gzip").current_dir(&kit).args(["-r", "tests", "benches"]))?;
+    copy(&root.join("kit/run"), &kit.join("run"))?;
+    copy(&sim::wheels::dcgm()?, &kit.join("lib/libdcgm.so.3"))?;
+    for path in files(&root.join("tests")).chain(files(&root.join("gpuprof-cli/tests"))) {
+        let path = path?;
+        if path.extension().is_none_or(|extension| extension != "rs") {
+            copy(&path, &kit.join("data").join(path.strip_prefix(&root)?))?;
+        }
+    }
+    let bytes = files(&kit).map(|path| Ok(path?.metadata()?.len())).sum::<Result<u64>>()?;
     ensure!(bytes < MAX_BYTES || args.profile != "release", "the kit has {bytes} bytes, over {MAX_BYTES}");
     println!("{} holds {} MB. Copy it to a GPU node, and start its `run`.", kit.display(), bytes / 1_000_000);
     Ok(())
@@ -80,7 +72,20 @@ fn place(target: &Value) -> Option<String> {
     })
 }
 
-fn copy(from: &Path, to: &Path) -> Result<u64> {
+fn files(folder: &Path) -> impl Iterator<Item = Result<PathBuf>> + use<> {
+    let paths = walkdir::WalkDir::new(folder).into_iter().map(|entry| Ok(entry?.into_path()));
+    paths.filter(|path| !path.as_ref().is_ok_and(|path| path.is_dir()))
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to.parent().context("a file is in a folder")?)?;
-    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))
+    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
+    Ok(())
+}
+
+fn tool(command: &mut Command) -> Result<()> {
+    let status =
+        command.status().with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
 }

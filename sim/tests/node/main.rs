@@ -1,7 +1,10 @@
 //! The simulator itself, seen by a client in C: that it plays its part, and that it catches mistakes.
 
+mod harness;
+
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Output};
+use std::time::Duration;
 
 use sim::{Cupti, Node, Running, Test};
 use tempfile::TempDir;
@@ -114,5 +117,6 @@ fn main() -> ExitCode {
             tests.push(Test::new(name, move || counters_follow_the_launches(cupti)));
         }
     }
-    sim::main(tests.into_iter().map(|test| test.without_node().timeout(std::time::Duration::from_secs(600))))
+    let patient = |test: Test| test.without_node().timeout(Duration::from_secs(600));
+    sim::main(tests.into_iter().map(patient).chain(harness::tests()))
 }
