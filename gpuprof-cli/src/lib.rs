@@ -3,6 +3,7 @@
 mod dmon;
 mod doctor;
 mod metrics;
+mod run;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -28,6 +29,10 @@ enum Command {
     Dmon(dmon::Args),
     /// List a GPU's hardware metrics, or count the passes that a set of them takes.
     Metrics(metrics::Args),
+    /// Trace a CUDA program, or collect its kernels' counters, without changing it.
+    Run(run::Args),
+    /// Summarise or convert a .gpuprof journal.
+    Report(run::report::Args),
 }
 
 /// Runs the command that this process's arguments name, and returns its exit status.
@@ -36,6 +41,8 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Dmon(args) => dmon::run(args),
         Command::Metrics(args) => metrics::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Report(args) => run::report::run(args),
     };
     match outcome {
         Ok(status) => status,

@@ -19,6 +19,7 @@ pub mod watch;
 
 pub use callbacks::{Callbacks, Domains};
 pub use counters::Counters;
+pub use doctor::doctor;
 pub use error::{Error, Result};
 pub use trace::{Trace, Tracer, scope, trace};
 pub use watch::{Field, Watch};

@@ -29,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_capture_on_another_thread_is_not_broken),
         test!(a_capture_begun_before_the_start_is_not_broken).simulator_only(),
         test!(an_endless_capture_times_out_and_frees_the_counters_later),
+        test!(a_take_that_times_out_loses_nothing),
         test!(metric_names_are_taken_as_people_type_them),
         test!(a_bad_metric_is_named_and_the_closure_still_runs).cupti(Cupti::WITH_COUNTERS),
         test!(a_preset_gives_a_verdict).on([Node::h100().set("VALUES", MEMORY_BOUND)]),
@@ -270,6 +271,17 @@ fn an_endless_capture_times_out_and_frees_the_counters_later() {
     assert!(matches!(profile, Err(Error::Timeout { .. })), "{profile:?}");
     gpu.end_capture(capture);
     eventually("a later start", || Counters::new([BLOCKS]).start().is_ok());
+}
+
+fn a_take_that_times_out_loses_nothing() {
+    let gpu = Gpu::new(0);
+    let profiling = Counters::new([BLOCKS]).timeout(Duration::from_secs(2)).start().unwrap();
+    gpu.launch("first", 1);
+    let capture = gpu.begin_capture();
+    assert!(matches!(profiling.take(), Err(Error::Timeout { .. })));
+    gpu.end_capture(capture);
+    std::thread::sleep(Duration::from_millis(100));
+    assert_eq!(blocks(&profiling.finish().unwrap()), [("first", 1)]);
 }
 
 fn metric_names_are_taken_as_people_type_them() {

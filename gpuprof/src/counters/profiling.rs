@@ -135,7 +135,7 @@ fn drain_undiagnosed(running: Option<Arc<Running>>, close: bool) -> Result<Profi
         std::mem::forget(running);
         return Err(Failure::forked().into());
     }
-    let timeout = running.session.timeout;
+    let (session, timeout) = (running.session.clone(), running.session.timeout);
     let (sender, receiver) = mpsc::channel();
     let worker = std::thread::Builder::new().name("gpuprof-counters".into()).spawn(move || {
         let Running { session, subscription, .. } = &*running;
@@ -145,9 +145,8 @@ fn drain_undiagnosed(running: Option<Arc<Running>>, close: bool) -> Result<Profi
             // Its profilers may be gone with CUPTI, and must not be disabled.
             std::mem::forget(session.clone());
         }
-        let profile = alive.map_err(Fault::from).and_then(|()| session.take());
         let ended = Arc::into_inner(running).map_or(Ok(()), |running| running.subscription.finish());
-        let _ = sender.send(profile.and_then(|profile| Ok(ended.map(|()| profile)?)));
+        let _ = sender.send((alive, ended));
     });
     let worker = worker
         .map_err(|error| Fault::incomplete(format!("no thread to collect the counters on: {error}")))?;
@@ -155,9 +154,13 @@ fn drain_undiagnosed(running: Option<Arc<Running>>, close: bool) -> Result<Profi
         return Err(Error::InvalidInput("counters cannot be waited for from inside a callback".into()).into());
     }
     let what = "waiting for the GPU's kernels and stream captures to end".to_owned();
-    let profile = receiver.recv_timeout(timeout).map_err(|_| Error::Timeout { what, after: timeout })?;
+    let (alive, ended) =
+        receiver.recv_timeout(timeout).map_err(|_| Error::Timeout { what, after: timeout })?;
     let _ = worker.join();
-    profile
+    alive?;
+    // Here and not in the worker, so that a wait that timed out leaves the kernels for the next one.
+    let profile = session.take()?;
+    Ok(ended.map(|()| profile)?)
 }
 
 impl Drop for Profiling {

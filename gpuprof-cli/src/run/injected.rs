@@ -1,0 +1,148 @@
+//! The part that runs inside the profiled program.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use gpuprof::counters::{Profile, Profiling};
+use gpuprof::trace::{Kinds, Recording};
+use gpuprof::{Error, Result, Tracer};
+
+use super::spool::{Note, Writer};
+use super::{Rank, SETTINGS, Settings, say, supervise};
+
+/// How often results go to the spool, and so about how much a crash loses.
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// The thread that opens and closes the window. Dropping the sender tells it that the program is exiting.
+static CONTROLLER: Mutex<Option<(Sender<()>, JoinHandle<()>)>> = Mutex::new(None);
+/// A forked child inherits the exit handler, but not the thread.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// The driver calls this from `cuInit`. Whatever goes wrong, the program runs on.
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> c_int {
+    // New threads inherit the mask, so none of gpuprof's can take a signal that was meant for the program.
+    let _ = std::panic::catch_unwind(|| supervise::with_signals_blocked(|| begin().unwrap_or_else(complain)));
+    1
+}
+
+fn complain(error: Error) {
+    say(format_args!("gpuprof: process {} is not profiled: {error}", std::process::id()));
+}
+
+fn begin() -> Result<()> {
+    let settings = std::env::var(SETTINGS).ok().and_then(|text| serde_json::from_str::<Settings>(&text).ok());
+    let settings = settings.ok_or_else(|| Error::InvalidInput(format!("{SETTINGS} did not reach it")))?;
+    if OWNER.swap(std::process::id(), Ordering::SeqCst) != 0 {
+        return Ok(());
+    }
+    let rank = Rank::of_this_process();
+    let session = Session { spool: Writer::create(settings.spool.as_ref(), rank)?, rank, settings };
+    // An open window starts before `cuInit` returns, so that it misses nothing.
+    let started = (SystemTime::now() >= session.settings.from).then(|| session.start());
+    let (sender, exit) = mpsc::channel();
+    let control = move || {
+        if let Err(error) = session.control(started, &exit) {
+            let _ = session.spool.note(&Note::Failed);
+            complain(error);
+        }
+    };
+    let thread = std::thread::Builder::new().name("gpuprof-run".into()).spawn(control);
+    let thread = thread.map_err(|error| Error::Incomplete(format!("no thread: {error}")))?;
+    *CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner) = Some((sender, thread));
+    finish_at_exit();
+    Ok(())
+}
+
+/// Handlers run newest first, so this must follow each start: CUPTI and the library register theirs in it.
+fn finish_at_exit() {
+    extern "C" fn finish() {
+        if OWNER.load(Ordering::SeqCst) == std::process::id()
+            && let Some((sender, thread)) = CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner).take()
+        {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+    // SAFETY: the function does not unwind, and the driver never unloads an injected library.
+    unsafe { libc::atexit(finish) };
+}
+
+enum Profiler {
+    Trace(Recording),
+    Counters(Profiling),
+}
+
+struct Session {
+    settings: Settings,
+    rank: Option<Rank>,
+    spool: Writer,
+}
+
+impl Session {
+    /// `None` if the window has closed already.
+    fn start(&self) -> Result<Option<Profiler>> {
+        if self.time_left().is_zero() {
+            return Ok(None);
+        }
+        let start = || match self.settings.counters.counters() {
+            Some(counters) => counters.start().map(Profiler::Counters),
+            None => self.tracer().start().map(Profiler::Trace),
+        };
+        // SAFETY: the driver has called `InitializeInjection`.
+        let profiler = unsafe { gpuprof::inject::during_cuda_init(start) }?;
+        self.spool.note(&Note::Started).map(|()| Some(profiler))
+    }
+
+    fn tracer(&self) -> Tracer {
+        let kinds = if self.settings.saves { Kinds::all() } else { Kinds::GPU | Kinds::NVTX };
+        let tracer = Tracer::new().kinds(kinds).flush_every(PERIOD).stream_to(self.spool.journal());
+        match self.rank {
+            Some(rank) => tracer.rank(rank.number),
+            None => tracer,
+        }
+    }
+
+    fn control(&self, started: Option<Result<Option<Profiler>>>, exit: &Receiver<()>) -> Result<()> {
+        let runs_for = |time| exit.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+        let profiler = match started {
+            Some(started) => started?,
+            None if runs_for(time_until(self.settings.from)) => self.start().inspect(|_| finish_at_exit())?,
+            None => None,
+        };
+        match profiler {
+            None => {}
+            Some(Profiler::Trace(recording)) => {
+                runs_for(self.time_left());
+                recording.finish()?;
+            }
+            Some(Profiler::Counters(profiling)) => {
+                while runs_for(PERIOD.min(self.time_left())) && !self.time_left().is_zero() {
+                    match profiling.take() {
+                        // A long kernel or capture only delays the results.
+                        Err(Error::Timeout { .. }) => {}
+                        taken => self.keep(taken?)?,
+                    }
+                }
+                self.keep(profiling.finish()?)?;
+            }
+        }
+        self.spool.note(&Note::Finished)
+    }
+
+    fn keep(&self, profile: Profile) -> Result<()> {
+        if profile == Profile::default() { Ok(()) } else { self.spool.note(&Note::Counters(profile)) }
+    }
+
+    fn time_left(&self) -> Duration {
+        self.settings.until.map_or(Duration::MAX, time_until)
+    }
+}
+
+fn time_until(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::now()).unwrap_or_default()
+}
