@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use sim::engine::{self, Engine};
 
 use crate::gpu::Gpu;
-use crate::steps::{attempt, stdout};
+use crate::steps::{attempt, stdout, succeeded};
 
 const IDLE: f64 = 0.05;
 const BUSY: f64 = 0.3;
@@ -75,12 +75,7 @@ fn idle_then_loaded(route: &[&str], oldest: i32) -> Result<()> {
     if idle.status.code() == Some(3) {
         sim::ignore("not testable: this user may not read DCP fields by this route");
     }
-    ensure!(
-        idle.status.success(),
-        "{}",
-        String::from_utf8_lossy(&idle.stderr).lines().next().unwrap_or_default()
-    );
-    let idle = highest(&String::from_utf8(idle.stdout)?).context("no value while idle")?;
+    let idle = highest(&succeeded(idle)?).context("no value while idle")?;
 
     let done = AtomicBool::new(false);
     let table = std::thread::scope(|scope| {

@@ -70,7 +70,7 @@ fn judge(kind: Kind, ending: Ending, output: &str) -> (&'static str, String) {
         Ending::Ignored(reason) => ("skipped", reason),
         Ending::Failed(how) => {
             let error = output.lines().rfind(|line| line.starts_with("Error: ")).unwrap_or(&last_line);
-            (FAILED, format!("{how}: {error}"))
+            (FAILED, error.strip_prefix("Error: ").map_or_else(|| format!("{how}: {error}"), str::to_owned))
         }
     }
 }

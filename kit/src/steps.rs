@@ -133,7 +133,13 @@ pub fn attempt(command: &mut Command) -> Result<Output> {
 /// Runs a command that must succeed, and returns its standard output.
 pub fn stdout(command: &mut Command) -> Result<String> {
     let output = attempt(command)?;
-    ensure!(output.status.success(), "{} ended with {}", command.get_program().display(), output.status);
+    succeeded(output)
+}
+
+/// The standard output of a command that has to have succeeded.
+pub fn succeeded(output: Output) -> Result<String> {
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{} ({})", complaint.lines().next().unwrap_or_default(), output.status);
     Ok(String::from_utf8(output.stdout)?)
 }
 
@@ -166,6 +172,7 @@ fn node() -> Result<()> {
 
 fn callback_profiling() -> Result<()> {
     const METRIC: &str = "sm__ctas_launched.sum";
+    refusals::need_counters()?;
     let table = stdout(sim::example("callback_profiling").arg(METRIC))?;
     let rows: Vec<_> = table.lines().filter(|line| line.contains(METRIC)).collect();
     ensure!(rows.len() == 2, "{} launches were profiled, not 2", rows.len());
