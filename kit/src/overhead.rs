@@ -1,4 +1,4 @@
-//! What a launch costs the host, before, during and after a trace.
+//! What a launch costs the host, before, during and after a trace, and what `gpuprof run` adds to a start.
 
 use std::time::Instant;
 
@@ -7,7 +7,7 @@ use gpuprof::trace::Tracer;
 
 use crate::gpu::Gpu;
 use crate::raw::Raw;
-use crate::steps::{argument, judge_timing, stdout};
+use crate::steps::{argument, judge_timing, seconds, stdout};
 
 const STATES: [&str; 5] = ["untraced", "bare", "traced", "stopped", "detached"];
 const ROUNDS: usize = 5;
@@ -24,7 +24,7 @@ pub fn time_launches() -> Result<()> {
         Raw::load()?.trace(false)?;
     }
     if state == "stopped" || state == "detached" {
-        let (launched, trace) = gpuprof::trace::trace(|| gpu.run(LAUNCHES));
+        let (launched, trace) = gpuprof::trace(|| gpu.run(LAUNCHES));
         launched.and(trace.map_err(Into::into))?;
     }
     if state == "detached" {
@@ -62,5 +62,29 @@ pub fn launch_cost() -> Result<()> {
             stopped / untraced,
             detached / untraced,
         ),
+    )
+}
+
+/// The shortest of programs. With an argument, a bare client traces it.
+pub fn one_kernel() -> Result<()> {
+    let raw = argument().ok().map(|_| Raw::load()).transpose()?;
+    raw.map(|raw| raw.trace(false)).transpose()?;
+    Gpu::new()?.run(1)?;
+    raw.map(Raw::flush).transpose().map(drop)
+}
+
+pub fn start_up() -> Result<()> {
+    let (mut bare, mut ours) = (f64::MAX, f64::MAX);
+    for _ in 0..ROUNDS {
+        let mut program = sim::role("one-kernel");
+        ours = ours.min(seconds(
+            sim::cli().args(["run", "--"]).arg(program.get_program()).args(program.get_args()),
+        )?);
+        bare = bare.min(seconds(program.arg("bare"))?);
+    }
+    let added = 1e3 * (ours - bare);
+    judge_timing(
+        added < 100.0,
+        &format!("`gpuprof run` adds {added:.0} ms to a bare client's {:.0} ms", 1e3 * bare),
     )
 }

@@ -30,7 +30,7 @@ fn within(ours: f64, theirs: f64, tolerance: f64) -> bool {
 pub fn events() -> Result<()> {
     let gpu = Gpu::new()?;
     let event = || gpu.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-    let (by_events, trace) = gpuprof::trace::trace(|| {
+    let (by_events, trace) = gpuprof::trace(|| {
         // The first kernel keeps the stream busy, so that the events hold none of the second's launch.
         gpu.spin(Duration::from_millis(200))?;
         let start = event()?;

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use cupti_sys::*;
-use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::gpu::Gpu;
 
@@ -39,14 +38,8 @@ pub struct Raw(&'static Cupti);
 impl Raw {
     /// The libcupti that gpuprof picks.
     pub fn load() -> Result<Self> {
-        // Listing chips loads the library and its nvperf, and attaches nothing. CUPTI 11 has no such list.
-        let listed = gpuprof::counters::Catalog::chips();
-        // SAFETY: with `RTLD_NOLOAD` no code is loaded or run.
-        let loaded = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
-        let library = ["libcupti.so.13", "libcupti.so.12", "libcupti.so.11.8"].into_iter().find_map(loaded);
-        let library = library.with_context(|| format!("no CUPTI: {:?}", listed.err()))?;
-        // SAFETY: it is libcupti.
-        Ok(Self(Box::leak(Box::new(unsafe { Cupti::from_library(library) }?))))
+        // SAFETY: it is libcupti, and gpuprof has found that the driver suits it.
+        Ok(Self(Box::leak(Box::new(unsafe { Cupti::new(gpuprof::inject::cupti_path()?) }?))))
     }
 
     pub fn version(self) -> Result<u32> {
@@ -142,6 +135,8 @@ impl Raw {
 
     /// Enables the Range Profiler on a GPU's context, for [`METRIC`]. It stays enabled until the process ends.
     pub fn profiler(self, gpu: &Gpu) -> Result<Profiler> {
+        // This loads the nvperf libraries.
+        gpuprof::counters::Catalog::chips()?;
         gpu.stream.context().bind_to_thread()?;
         let (mut metrics, context) = ([METRIC.as_ptr()], gpu.stream.context().cu_ctx().cast());
         let names = metrics.as_mut_ptr();

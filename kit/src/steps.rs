@@ -30,6 +30,7 @@ type Entry = (&'static str, Kind, u64, Body);
 /// These run first, in case time runs out; then the test binaries, [`SLOW_STEPS`] and the benchmarks.
 const STEPS: &[Entry] = &[
     ("node", Kind::Question, 20, node),
+    ("doctor", Kind::Check, 20, doctor),
     ("callback-profiling", Kind::Check, 30, callback_profiling),
     ("permission", Kind::Check, 30, refusals::permission),
     ("conflict", Kind::Check, 30, refusals::conflict),
@@ -51,6 +52,7 @@ const STEPS: &[Entry] = &[
 ];
 
 const SLOW_STEPS: &[Entry] = &[
+    ("start-up", Kind::Check, 40, overhead::start_up),
     ("launch-cost", Kind::Check, 60, overhead::launch_cost),
     ("soak", Kind::Check, 90, soak::soak),
     ("ncu-values", Kind::Check, 40, peers::ncu_values),
@@ -64,6 +66,7 @@ const HELPERS: &[(&str, Body)] = &[
     ("hold-counters", refusals::hold_counters),
     ("large-kernels", peers::large_kernels),
     ("small-kernels", peers::small_kernels),
+    ("one-kernel", overhead::one_kernel),
     ("time-launches", overhead::time_launches),
     ("benchmark", benchmarks::benchmark),
 ];
@@ -165,9 +168,19 @@ fn node() -> Result<()> {
     if let Ok(output) = nvidia_smi.output() {
         logged(&nvidia_smi, output);
     }
-    attempt(sim::cli().args(["doctor", "--save", "snapshot.json"]))?;
     println!("{}", crate::gpu::Gpu::new()?.describe()?);
     Ok(())
+}
+
+fn doctor() -> Result<()> {
+    let (mut doctor, engine) = (sim::cli(), sim::engine::Engine::on_socket(&[]));
+    doctor.envs(engine.iter().map(|engine| ("GPUPROF_DCGM_HOST", engine.address())));
+    let start = Instant::now();
+    let status = attempt(doctor.args(["doctor", "--save", "snapshot.json"]))?.status;
+    let seconds = start.elapsed().as_secs_f64();
+    // A refusal of the node's is a right answer too.
+    ensure!(matches!(status.code(), Some(0 | 3 | 4)), "the doctor ended with {status}");
+    judge_timing(seconds < 2.0, &format!("{status}, after {seconds:.2} s"))
 }
 
 fn callback_profiling() -> Result<()> {
