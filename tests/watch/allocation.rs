@@ -53,8 +53,9 @@ pub fn tests() -> Vec<Test> {
 fn steady(watch: Watch) -> Result {
     let mut watcher = watch.every(FAST).start()?;
     let round = |watcher: &mut Watcher| watcher.poll().and(watcher.latest()).and(next(watcher)).map(drop);
-    // A full backlog needs the most tables that a watch ever does.
+    // A full backlog and a few readings in hand need more tables than the rounds below ever do.
     eventually(|| watcher.poll().is_ok() && watcher.skipped() > 2);
+    drop((0..8).map(|_| watcher.poll()).collect::<gpuprof::Result<Vec<_>>>()?);
     round(&mut watcher)?;
     let before = ALLOCATIONS.load(Ordering::Relaxed);
     assert!(before > 0);

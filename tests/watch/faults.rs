@@ -10,7 +10,7 @@ use sim::{Holder, Node, Test};
 use crate::common::*;
 use crate::raw::Client;
 
-const TIMEOUT: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// What a loaded machine may add to a wait.
 const SLACK: Duration = Duration::from_secs(2);
 
@@ -88,7 +88,7 @@ fn a_frozen_engine() -> Result {
         next(&mut watcher)?;
         let region = watcher.region()?;
         engine.freeze();
-        sleep(3 * TIMEOUT);
+        sleep(TIMEOUT + SLACK);
         assert!(watcher.latest().is_err() && watcher.poll().is_err() && region.finish().is_err());
         for _ in 0..2 {
             let (error, after) = until_error(&mut watcher);

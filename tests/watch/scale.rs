@@ -34,7 +34,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn expect_whole_node(route: Route) -> Result {
-    let watch = Watch::new((1001..=1012).map(Field::new)).every(3 * FAST).route(route);
+    let watch = Watch::new((1001..=1012).map(Field::new)).route(route);
     let reading = next(&mut watch.entities("*,*/*,*/*/*".parse()?).start()?)?;
     let count = |kind| reading.rows().filter(|row| row.entity().kind == kind).count();
     assert_eq!(

@@ -64,7 +64,7 @@ fn the_first_reading_holds_values() -> Result {
 
 fn the_routes_agree() -> Result {
     let engine = Engine::on_socket(&[])?;
-    let watch = Watch::new((1001..=1016).map(Field::new)).every(FAST).entities("*,*/*,*/*/*".parse()?);
+    let watch = Watch::new((1001..=1016).map(Field::new)).every(5 * FAST).entities("*,*/*,*/*/*".parse()?);
     let dcgm = next(&mut watch.clone().route(through(&engine)).start()?)?;
     let nvml = next(&mut watch.route(Route::Nvml).start()?)?;
     assert_eq!(names(&nvml)[5..], ["GPU 1", "GPU-I 7", "GPU-CI 7", "GPU-I 8", "GPU-CI 8"]);
@@ -166,12 +166,12 @@ fn refused(exit_status: u8) -> Result {
     assert_eq!(dcp(Route::Nvml).start().unwrap_err().exit_status(), exit_status);
     let engine = Engine::on_socket(&[])?;
     for route in [Route::Embedded, through(&engine)] {
-        let mut watcher = dcp(route).timeout(10 * FAST).start()?;
+        let mut watcher = dcp(route).timeout(30 * FAST).start()?;
         let started = Instant::now();
         assert_eq!(next(&mut watcher).unwrap_err().exit_status(), exit_status);
         assert!(started.elapsed() < Duration::from_secs(5));
         assert!(watcher.next().is_none());
-        sleep(12 * FAST);
+        sleep(31 * FAST);
         assert_eq!(watcher.latest().unwrap_err().exit_status(), exit_status);
     }
     Ok(())

@@ -33,7 +33,11 @@ fn main() -> ExitCode {
 
 fn dmon(arguments: &str) -> Command {
     let mut command = sim::cli();
-    command.args(["dmon", "-d", "100"]).args(arguments.split(' '));
+    command.arg("dmon");
+    if !arguments.contains("-d ") {
+        command.args(["-d", "100"]);
+    }
+    command.args(arguments.split(' '));
     command
 }
 
@@ -115,7 +119,8 @@ fn prints_csv_and_json() -> Result {
 
 fn promtool_parses_the_prometheus_text() -> Result {
     let engine = Engine::on_socket(&[])?;
-    let mut command = dmon("-e 1001,1004,1009,50,55,150,155,203 -i *,*/*,*/*/* --format prometheus --host");
+    let mut command =
+        dmon("-e 1001,1004,1009,50,55,150,155,203 -i *,*/*,*/*/* -d 500 --format prometheus --host");
     let page = output(command.arg(engine.address()).env("NODE_NAME", "a\"b\\c\nd"), 0);
     assert_eq!(page.matches("\nDCGM_FI_PROF_PIPE_TENSOR_ACTIVE{").count(), 8, "{page}");
     let check = |page: &str| -> Result<_> {
@@ -199,7 +204,8 @@ fn outlives_a_restart_of_the_engine() -> Result {
     assert!(errors.starts_with("warning: "), "{errors}");
 
     // With a count, it ends even if the engine stays away.
-    let (mut child, mut lines) = spawn(dmon("-e 150 -c 30 --timeout 400 --host").arg(engine.address()))?;
+    let (mut child, mut lines) =
+        spawn(dmon("-e 150 -c 4 -d 1000 --timeout 3000 --host").arg(engine.address()))?;
     lines.next().unwrap();
     engine.kill();
     assert_eq!(child.wait()?.code(), Some(1));

@@ -9,7 +9,7 @@ use super::feed::{Feed, State, Wish};
 use super::route::Target;
 use super::tap::Fault;
 use super::threads::{self, Thread};
-use crate::load::{Failure, Library, Reason};
+use crate::load::{self, Failure, Library, Reason};
 use crate::{Error, Result};
 
 /// A wish that a worker keeps true until this is dropped.
@@ -23,6 +23,10 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn start(target: &Target, wish: Wish, timeout: Option<Duration>) -> Result<Self, Fault> {
+        // Loading may be slow, as from a network disk, and is no silence of the engine's.
+        if *target != Target::Nvml {
+            load::dcgm()?;
+        }
         let feed = Arc::new(Feed::new(wish, timeout));
         // A route inside this process starts with the driver's set-up.
         feed.state().setting_up = !matches!(target, Target::Engine(_));

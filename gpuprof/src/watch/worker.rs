@@ -137,10 +137,12 @@ impl Worker {
                 Some(Sampler::new(GpmTap::new(watch)?, watch.interval))
             }
             Wish::Watch(watch) => {
+                self.session()?.ping()?;
+                // The engine has just answered, so a long silence now is more likely NVML's start or the profiler's.
+                self.thread.made_progress();
+                feed.state().setting_up = !started;
                 let session = self.session()?;
                 let mut tap = session.tap(watch)?;
-                // The engine has just answered, so from here a long silence is more likely work than a freeze.
-                feed.state().setting_up = !started;
                 session.watch(id, &mut tap)?;
                 Some(Sampler::new(tap, watch.interval))
             }
