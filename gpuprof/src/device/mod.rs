@@ -11,7 +11,9 @@ use nvml_wrapper_sys::bindings::{
 };
 
 pub(crate) use engine::EngineAddress;
-pub(crate) use visible::{Usable, by_uuid, cuda_uuids, usable};
+#[cfg(feature = "criterion")]
+pub(crate) use visible::cuda_uuids;
+pub(crate) use visible::{Usable, by_uuid, usable};
 
 use crate::load::{self, Failure, Nvml, call};
 
