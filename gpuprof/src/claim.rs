@@ -1,6 +1,6 @@
 //! Keeps apart the uses of the GPU's profiling hardware that cannot run in one process at once.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::load::{Failure, Library};
 
@@ -13,6 +13,18 @@ pub(crate) enum Use {
 }
 
 impl Use {
+    const ALL: [Self; 3] = [Self::Counters, Self::Trace, Self::EmbeddedWatch];
+    const BITS: u32 = 21;
+
+    /// What one claim adds to [`HELD`].
+    fn one(self) -> u64 {
+        1 << (Self::BITS * self as u32)
+    }
+
+    fn is_in(self, held: u64) -> bool {
+        held & (self.one() * ((1 << Self::BITS) - 1)) != 0
+    }
+
     fn excludes(self, other: Self) -> bool {
         self == Self::Counters || other == Self::Counters
     }
@@ -26,7 +38,8 @@ impl Use {
     }
 }
 
-static HELD: Mutex<Vec<Use>> = Mutex::new(Vec::new());
+/// A count for each use. Not a lock, which a forked child could find taken for ever when it drops a guard.
+static HELD: AtomicU64 = AtomicU64::new(0);
 
 /// Proof that nothing in this process conflicts with a [`Use`]. Dropping it ends the use.
 #[derive(Debug)]
@@ -34,21 +47,17 @@ pub(crate) struct Claim(Use);
 
 impl Claim {
     pub(crate) fn take(wanted: Use) -> Result<Self, Failure> {
-        let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(other) = held.iter().find(|other| other.excludes(wanted)) {
-            let library = if wanted == Use::EmbeddedWatch { Library::Dcgm } else { Library::Cupti };
-            return Err(Failure::in_process(library, other.describe()));
-        }
-        held.push(wanted);
-        Ok(Self(wanted))
+        let rival = |held| Use::ALL.into_iter().find(|other| other.is_in(held) && other.excludes(wanted));
+        let taken =
+            HELD.fetch_update(SeqCst, SeqCst, |held| rival(held).is_none().then(|| held + wanted.one()));
+        let Some(other) = taken.err().and_then(rival) else { return Ok(Self(wanted)) };
+        let library = if wanted == Use::EmbeddedWatch { Library::Dcgm } else { Library::Cupti };
+        Err(Failure::in_process(library, other.describe()))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(at) = held.iter().position(|&other| other == self.0) {
-            held.swap_remove(at);
-        }
+        HELD.fetch_sub(self.0.one(), SeqCst);
     }
 }
