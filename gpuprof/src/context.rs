@@ -2,16 +2,24 @@
 
 use std::ptr::null_mut;
 
-use cupti_sys::CUdevice;
+use cupti_sys::{
+    CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_INVALID_CONTEXT, CUdevice,
+};
 
-use crate::callbacks::Context;
+use crate::callbacks::{Context, Stream};
 use crate::load::{Cuda, Failure, call};
 
-/// The calling thread's current context.
+/// The calling thread's current context, unless it has been destroyed: a released primary context stays current.
 pub(crate) fn current(cuda: &Cuda) -> Result<Option<Context>, Failure> {
-    let mut raw = null_mut();
-    // SAFETY: the pointer is valid.
-    unsafe { call!(cuda.cuCtxGetCurrent(&mut raw)) }.map(|()| Context::new(raw))
+    let gone =
+        [CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_CONTEXT_IS_DESTROYED].map(|status| Some(status.0 as i32));
+    let (mut raw, mut capture) = (null_mut(), CU_STREAM_CAPTURE_STATUS_NONE);
+    // SAFETY: the pointers are valid. The second call is one that changes nothing and needs a live context.
+    let asked = unsafe {
+        call!(cuda.cuCtxGetCurrent(&mut raw))?;
+        call!(cuda.cuStreamIsCapturing(Stream::LEGACY.as_raw(), &mut capture))
+    };
+    Ok(Context::new(raw).filter(|_| !asked.is_err_and(|failure| gone.contains(&failure.status()))))
 }
 
 /// Runs `work` with `context` current on this thread.
