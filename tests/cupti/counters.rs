@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Test> {
         test!(filters_pick_by_name_skip_and_count),
         test!(collected_kernels_stop_at_the_cap_and_say_so),
         test!(the_default_cap_is_ten_thousand).simulator_only(),
+        test!(many_long_names_are_all_counted_and_few_are_printed).simulator_only(),
         test!(streamed_kernels_have_no_cap),
         test!(a_panic_in_the_sink_is_reported),
         test!(collectives_and_graphs_are_listed_as_skipped),
@@ -178,6 +179,23 @@ fn the_default_cap_is_ten_thousand() {
     let profile =
         Counters::new([BLOCKS]).per_kernel(|| (0..10_001).for_each(|_| gpu.launch("first", 1))).1.unwrap();
     assert_eq!((profile.kernels().len(), profile.is_capped()), (10_000, true));
+}
+
+fn many_long_names_are_all_counted_and_few_are_printed() {
+    let (count, length) = (2000, 5000);
+    let name = |number| format!("_Z{length}k{number:x>width$}v", width = length - 1);
+    let names: Vec<_> = (0..count).map(name).collect();
+    let gpu = Gpu::with_kernels(0, &names);
+    let counters = Counters::new([BLOCKS]).kernels("0(").limit(u64::MAX);
+    let profile = counters.per_kernel(|| names.iter().for_each(|name| gpu.launch(name, 2))).1.unwrap();
+    assert_paired(&profile);
+    let (profiled, others) = (count / 10, count - count / 10);
+    let printed = format!("{profile:.1}");
+    assert!(
+        printed.contains(&format!("{profiled} profiled, {others} skipped; the first 1 are shown")),
+        "{printed}"
+    );
+    assert!(printed.ends_with(&format!("{} x other kernels: filtered out", others - 10)), "{printed}");
 }
 
 fn streamed_kernels_have_no_cap() {

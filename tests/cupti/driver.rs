@@ -41,8 +41,12 @@ pub struct Gpu {
 impl Gpu {
     /// It is current on this thread.
     pub fn new(device: i32) -> Self {
-        let entries =
-            ["first", "second", MANGLED, NCCL].map(|name| format!(".visible .entry {name}() {{ ret; }}\n"));
+        Self::with_kernels(device, &["first", "second", MANGLED, NCCL])
+    }
+
+    pub fn with_kernels(device: i32, names: &[impl std::fmt::Display]) -> Self {
+        let entries: Vec<_> =
+            names.iter().map(|name| format!(".visible .entry {name}() {{ ret; }}\n")).collect();
         let ptx =
             CString::new(format!(".version 7.0\n.target sm_70\n.address_size 64\n{}", entries.concat()))
                 .unwrap();

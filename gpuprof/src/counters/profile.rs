@@ -137,8 +137,8 @@ pub struct Skipped {
     pub launches: u64,
 }
 
-/// Profiled kernels in order of launch, and the launches that were left out. Printed, it is a table for each kernel;
-/// `{:.5}` prints the first five.
+/// Profiled kernels in order of launch, and the launches that were left out. Printed, it is a table for each kernel,
+/// and up to ten names for each reason to skip; `{:.5}` prints the first five tables.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub(super) kernels: Vec<Kernel>,

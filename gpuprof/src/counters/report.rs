@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
-use super::{Kernel, Profile, Range, Values};
+use super::{Kernel, Profile, Range, Skipped, Values};
 
 const NCU_COLUMNS: [&str; 15] = [
     "ID",
@@ -22,6 +22,9 @@ const NCU_COLUMNS: [&str; 15] = [
     "Metric Unit",
     "Metric Value",
 ];
+
+/// A framework launches hundreds of kernels, which would bury the few that a filter picked.
+const NAMES_FOR_A_REASON: usize = 10;
 
 fn dimensions([x, y, z]: [u32; 3]) -> String {
     format!("({x}, {y}, {z})")
@@ -70,14 +73,23 @@ impl fmt::Display for Range {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for kernel in self.kernels.iter().take(f.precision().unwrap_or(usize::MAX)) {
-            writeln!(f, "{kernel}\n")?;
+        let tables = f.precision().unwrap_or(usize::MAX);
+        self.kernels.iter().take(tables).try_for_each(|kernel| writeln!(f, "{kernel}\n"))?;
+        let launches = |skipped: &[Skipped]| skipped.iter().map(|skipped| skipped.launches).sum::<u64>();
+        write!(f, "{} profiled, {} skipped", self.kernels.len(), launches(&self.skipped))?;
+        if tables < self.kernels.len() {
+            write!(f, "; the first {tables} are shown")?;
         }
-        let skipped: u64 = self.skipped.iter().map(|skipped| skipped.launches).sum();
-        write!(f, "{} profiled, {skipped} skipped", self.kernels.len())?;
-        self.skipped.iter().try_for_each(|skipped| {
-            write!(f, "\n  {} x {}: {}", skipped.launches, printable(&skipped.name), skipped.reason)
-        })
+        for group in self.skipped.chunk_by(|a, b| a.reason == b.reason) {
+            let (named, rest) = group.split_at(group.len().min(NAMES_FOR_A_REASON));
+            for Skipped { name, reason, launches } in named {
+                write!(f, "\n  {launches} x {}: {reason}", printable(name))?;
+            }
+            if let Some(Skipped { reason, .. }) = rest.first() {
+                write!(f, "\n  {} x other kernels: {reason}", launches(rest))?;
+            }
+        }
+        Ok(())
     }
 }
 
