@@ -12,6 +12,7 @@ mod examples;
 mod faults;
 mod loading;
 mod ranges;
+mod teardown;
 
 use std::process::ExitCode;
 
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         faults::tests(),
         loading::tests(),
         ranges::tests(),
+        teardown::tests(),
     ];
     sim::main(tests.into_iter().flatten())
 }

@@ -14,6 +14,8 @@ pub fn tests() -> Vec<Test> {
         test!(ranges_past_the_limits_are_refused),
         test!(a_context_destroyed_between_passes_is_an_error),
         test!(a_capture_is_not_broken),
+        test!(a_launch_in_another_context_is_an_error_and_not_zero),
+        test!(a_panic_that_the_closure_catches_ends_its_range),
         test!(a_panic_inside_a_range_frees_the_counters).simulator_only(),
     ]
 }
@@ -107,4 +109,31 @@ fn a_panic_inside_a_range_frees_the_counters() {
     };
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(measure)).is_err());
     assert_eq!((control::live("counters"), control::live("subscriber")), (0, 0));
+}
+
+fn a_launch_in_another_context_is_an_error_and_not_zero() {
+    let (one, other) = (Gpu::new(0), Gpu::new(0));
+    let (_, ranges) = Counters::new([BLOCKS]).ranges(|ranges| {
+        one.launch("first", 1);
+        ranges.range("elsewhere", || one.launch("first", 2));
+        other.launch("first", 3);
+    });
+    assert!(matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("another context")), "{ranges:?}");
+
+    let (_, ranges) = Counters::new([BLOCKS]).ranges(|ranges| {
+        one.launch("first", 1);
+        ranges.range("here", || other.launch("first", 3));
+    });
+    assert_eq!(ranges.unwrap()[0].get(BLOCKS), Some(3.0));
+}
+
+fn a_panic_that_the_closure_catches_ends_its_range() {
+    let gpu = Gpu::new(0);
+    let (_, ranges) = Counters::new([BLOCKS]).ranges(|ranges| {
+        let fail = || ranges.range("fails", || std::panic::resume_unwind(Box::new(())));
+        let _: Result<(), _> = std::panic::catch_unwind(std::panic::AssertUnwindSafe(fail));
+        ranges.range("next", || gpu.launch("first", 2));
+    });
+    let ranges = ranges.unwrap();
+    assert_eq!((ranges[1].path(), ranges[1].get(BLOCKS)), ("next", Some(2.0)));
 }

@@ -14,7 +14,7 @@ const ID_LIMIT: u32 = 2048;
 pub(super) struct Function {
     /// Domain and id.
     pub call: (u32, u32),
-    name: String,
+    pub name: String,
 }
 
 pub(super) fn all(cupti: &Cupti) -> &'static [Function] {

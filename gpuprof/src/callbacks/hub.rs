@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use cupti_sys::*;
 
-use super::{Domains, Event, Handler, functions};
+use super::{Context, Domains, Event, Handler, functions, lifeline};
 use crate::load::{self, Cupti, Failure, Library, Reason, call};
 
 /// Whole domains, and single `(domain, id)` calls.
@@ -132,13 +132,26 @@ unsafe extern "C" fn dispatch(_: *mut c_void, domain: CUpti_CallbackDomain, id: 
         }
         return;
     }
-    if MUTED.replace(true) {
-        return;
+    if !MUTED.replace(true) {
+        // SAFETY: CUPTI passes the data that belongs to this domain and id, valid until this function returns.
+        unsafe { deliver(domain, id, data) };
+        MUTED.set(false);
     }
+    if domain == CUPTI_CB_DOMAIN_RESOURCE && id == CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING.0 {
+        // SAFETY: this is the data of the RESOURCE domain.
+        destroyed(unsafe { (*data.cast::<CUpti_ResourceData>()).context });
+    }
+}
+
+/// # Safety
+///
+/// `data` is what CUPTI passed with this domain and id.
+#[inline]
+unsafe fn deliver(domain: CUpti_CallbackDomain, id: u32, data: *const c_void) {
     // The outer catch is for the destructors of closures whose subscription ended meanwhile.
     let _ = catch(|| {
         let listeners = LISTENERS.load();
-        // SAFETY: CUPTI passes the data that belongs to this domain and id, valid until this function returns.
+        // SAFETY: the caller's promise.
         let (Some(listeners), Some(event)) = (&*listeners, unsafe { Event::new(domain, id, data) }) else {
             return;
         };
@@ -153,7 +166,15 @@ unsafe extern "C" fn dispatch(_: *mut c_void, domain: CUpti_CallbackDomain, id: 
             }
         }
     });
-    MUTED.set(false);
+}
+
+/// Listeners have let go of the context by now, unless they could not be told.
+#[cold]
+fn destroyed(context: CUcontext) {
+    if let context @ Some(_) = Context::new(context) {
+        let status = Reason::Status(CUPTI_ERROR_INVALID_CONTEXT.0 as i32);
+        lifeline::cut(context, &Failure::new(Library::Cupti, "cuCtxDestroy inside a callback", status));
+    }
 }
 
 fn finalized(failure: Failure) {
@@ -161,6 +182,7 @@ fn finalized(failure: Failure) {
     for listener in listeners() {
         listener.fail(Fault::Cupti(failure.clone()));
     }
+    lifeline::cut(None, &failure);
 }
 
 fn listeners() -> Vec<Arc<Listener>> {

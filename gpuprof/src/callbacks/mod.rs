@@ -24,6 +24,7 @@ mod event;
 mod functions;
 mod hub;
 mod launch;
+mod lifeline;
 mod names;
 mod tracker;
 
@@ -35,6 +36,7 @@ pub(crate) use hub::finalize;
 use hub::{Fault, Listener, Route, Selection};
 pub(crate) use hub::{catch, inside_callback, muted};
 pub use launch::{Launch, LaunchKind};
+pub(crate) use lifeline::Lifeline;
 pub(crate) use names::demangle;
 pub(crate) use tracker::{Quiet, Tracker, this_thread};
 
@@ -104,15 +106,15 @@ impl Callbacks {
 
     /// Calls `closure` at the entry and the exit of each launch.
     pub(crate) fn around_launches(self, closure: impl Fn(&ApiCall<'_>) + Send + Sync + 'static) -> Self {
-        self.on_driver_calls(&launch::IDS, closure)
+        self.on_driver_calls(launch::IDS.map(|id| id.0), closure)
     }
 
-    pub(crate) fn on_driver_calls(
+    fn on_driver_calls(
         self,
-        ids: &[cupti_sys::CUpti_driver_api_trace_cbid],
+        ids: impl IntoIterator<Item = u32>,
         closure: impl Fn(&ApiCall<'_>) + Send + Sync + 'static,
     ) -> Self {
-        let calls = ids.iter().map(|id| (cupti_sys::CUPTI_CB_DOMAIN_DRIVER_API.0, id.0));
+        let calls = ids.into_iter().map(|id| (cupti_sys::CUPTI_CB_DOMAIN_DRIVER_API.0, id));
         self.with(Wanted::Events(Selection::calls(calls)), for_calls(closure))
     }
 

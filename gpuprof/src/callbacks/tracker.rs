@@ -5,24 +5,16 @@ use std::time::Duration;
 
 use cupti_sys::*;
 
-use super::{ApiCall, Callbacks, Context, Domains, Event, Resource, Site, Stream};
+use super::{ApiCall, Callbacks, Context, Domains, Event, Resource, Site, Stream, functions};
+use crate::load::Cupti;
 
 /// How long a capture or a context's destruction is held back for a [`Quiet`].
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Each with whether it takes null for the per-thread stream. All have the stream as their first parameter.
-const BEGIN: [(CUpti_driver_api_trace_cbid, bool); 6] = [
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture, false),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_ptsz, true),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, false),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2_ptsz, true),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCaptureToGraph, false),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCaptureToGraph_ptsz, true),
-];
-const END: [(CUpti_driver_api_trace_cbid, bool); 2] = [
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture, false),
-    (CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture_ptsz, true),
-];
+/// How the names start of the calls that end a capture, and of those that begin one. Each release has its own set, and
+/// all have the stream as their first parameter.
+const END: &str = "cuStreamEndCapture";
+const BEGIN: [&str; 2] = ["cuStreamBeginCapture", "cuStreamBeginRecapture"];
 
 pub(crate) fn this_thread() -> usize {
     // SAFETY: it has no preconditions. Unlike `thread::current`, it works while a thread is exiting.
@@ -63,19 +55,23 @@ pub(crate) struct Tracker {
 
 impl Tracker {
     /// Adds the callbacks that feed this tracker.
-    pub(crate) fn attach(self: &Arc<Self>, cupti_version: u32, callbacks: Callbacks) -> Callbacks {
-        // cuStreamBeginCaptureToGraph came with 12.3, and older releases refuse its ids.
-        let begin = &BEGIN[..if cupti_version < 21 { 4 } else { 6 }];
-        let ids: Vec<_> = begin.iter().chain(&END).map(|&(id, _)| id).collect();
-        let (calls, resources) = (self.clone(), self.clone());
-        callbacks.on_driver_calls(&ids, move |call| calls.on_capture_call(call)).on(
-            Domains::RESOURCE,
-            move |event| {
-                if let Event::Resource(resource) = event {
-                    resources.on_resource(*resource);
-                }
-            },
-        )
+    pub(crate) fn attach(self: &Arc<Self>, cupti: &Cupti, mut callbacks: Callbacks) -> Callbacks {
+        // Ends are enabled first, or a capture could be seen to begin and never to end.
+        for prefix in [END].into_iter().chain(BEGIN) {
+            for function in functions::all(cupti).iter().filter(|function| function.name.starts_with(prefix))
+            {
+                let (tracker, per_thread) = (self.clone(), function.name.ends_with("_ptsz"));
+                callbacks = callbacks.on_driver_calls([function.call.1], move |call| {
+                    tracker.on_capture_call(call, prefix == END, per_thread);
+                });
+            }
+        }
+        let tracker = self.clone();
+        callbacks.on(Domains::RESOURCE, move |event| {
+            if let Event::Resource(resource) = event {
+                tracker.on_resource(*resource);
+            }
+        })
     }
 
     /// Notes that `stream` was seen to be capturing.
@@ -95,14 +91,10 @@ impl Tracker {
         })
     }
 
-    fn on_capture_call(&self, call: &ApiCall<'_>) {
-        let Some(&(id, per_thread)) = BEGIN.iter().chain(&END).find(|(id, _)| id.0 == call.id) else {
-            return;
-        };
+    fn on_capture_call(&self, call: &ApiCall<'_>, ends: bool, per_thread: bool) {
         // SAFETY: the parameters of each of these calls start with the stream.
         let Some(&stream) = (unsafe { call.raw_params().cast::<CUstream>().as_ref() }) else { return };
         let capture = Capture::here(call.context(), Stream::new(stream, per_thread));
-        let ends = END.iter().any(|&(end, _)| end == id);
         let mut state = self.lock();
         match (ends, call.site(), call.status().map(|status| cudaError_enum(status as u32))) {
             (false, Site::Enter, _) => {

@@ -5,9 +5,12 @@
 //! callbacks, which is why this is not an `RwLock`.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::callbacks::this_thread;
+use crate::callbacks::{Lifeline, this_thread};
+
+/// How soon a waiting thread notices that CUPTI has shut itself down.
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default)]
 struct State {
@@ -15,23 +18,35 @@ struct State {
     passing: Vec<usize>,
     /// Threads that wait to own it. They go first, or a busy program would keep them out for ever.
     queued: usize,
+    lifted: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Gate {
     state: Mutex<State>,
     changed: Condvar,
+    cupti: Lifeline,
 }
 
 impl Gate {
-    /// Enters alone. False if others were still inside after `timeout`.
+    pub(super) fn new(cupti: Lifeline) -> Self {
+        Self { state: Mutex::default(), changed: Condvar::new(), cupti }
+    }
+
+    /// Lets everyone through from now on, as CUPTI's end also does. Once callbacks stop, whoever is inside never leaves.
+    pub(super) fn lift(&self) {
+        self.lock().lifted = true;
+        self.changed.notify_all();
+    }
+
+    /// Enters alone, unless the gate is lifted. False if others were still inside after `timeout`.
     pub(super) fn own(&self, timeout: Duration) -> bool {
         let busy = |state: &State| state.owner.is_some() || !state.passing.is_empty();
         let mut state = self.lock();
         state.queued += 1;
         state = self.wait(state, timeout, busy);
         state.queued -= 1;
-        if busy(&state) {
+        if !state.lifted && busy(&state) {
             self.changed.notify_all();
             return false;
         }
@@ -64,13 +79,16 @@ impl Gate {
 
     fn wait<'a>(
         &self,
-        state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, State>,
         timeout: Duration,
         busy: fn(&State) -> bool,
     ) -> MutexGuard<'a, State> {
-        self.changed
-            .wait_timeout_while(state, timeout, |state| busy(state))
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
+        let began = Instant::now();
+        while !state.lifted && busy(&state) && began.elapsed() < timeout {
+            let step = timeout.saturating_sub(began.elapsed()).min(POLL);
+            state = self.changed.wait_timeout(state, step).unwrap_or_else(PoisonError::into_inner).0;
+            state.lifted |= self.cupti.check().is_err();
+        }
+        state
     }
 }

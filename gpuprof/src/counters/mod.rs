@@ -18,6 +18,7 @@
 //! collected, this process holds the node's counters, profiled kernels run one at a time, and no trace can run.
 
 mod catalog;
+mod exit;
 mod fault;
 mod filter;
 mod gate;
@@ -140,8 +141,8 @@ impl Counters {
 
     /// As [`start`](Self::start), but hands each kernel to `sink` and keeps none.
     ///
-    /// Kernels arrive in batches, in launch order for each GPU: at a launch, once a tenth of a second has passed, and at
-    /// [`take`](Profiling::take) and [`finish`](Profiling::finish). Launches wait for `sink`. If it panics, profiling stops
+    /// Kernels arrive in batches, in launch order for each GPU: at a launch, once a tenth of a second has passed, at
+    /// [`take`](Profiling::take) and [`finish`](Profiling::finish), and when the process exits. Launches wait for `sink`. If it panics, profiling stops
     /// with [`Panicked`](crate::Error::Panicked).
     pub fn stream(self, sink: impl FnMut(Kernel) + Send + 'static) -> Result<Profiling> {
         Profiling::start(self.limit(u64::MAX), Some(Box::new(sink)), WithoutContext::Borrow)
@@ -150,8 +151,8 @@ impl Counters {
     /// Measures the ranges that `work` marks, each as a whole, so that its kernels may overlap.
     ///
     /// `work` runs once unmeasured, then once for each pass at each level of nesting, and must do the same each time.
-    /// The output is that of its last run. A range counts all the work in this thread's current context, and the filters
-    /// do not apply.
+    /// The output is that of its last run. A range counts all the work in the context that is current after the first run,
+    /// and a launch of `work` into another context inside a range is an error. The filters do not apply.
     ///
     /// ```no_run
     /// # use gpuprof::{Counters, counters::Preset};

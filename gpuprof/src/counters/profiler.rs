@@ -11,15 +11,16 @@ use super::fault::Fault;
 use super::gpu::{self, Live};
 use super::host::{Host, owned};
 use super::request::{Plan, Request};
-use crate::callbacks::Context;
+use crate::callbacks::{Context, Lifeline};
 use crate::load::{Cupti, Failure, call};
 
-/// Builds a params struct for the profiler's object, and calls with it. The result holds what CUPTI wrote.
+/// Builds a params struct for the profiler's object, and calls with it unless the object has gone. The result holds what
+/// CUPTI wrote.
 macro_rules! on_object {
     ($self:ident . $function:ident ( $params:ident { $($field:ident : $value:expr),* $(,)? } )) => {{
         let cupti = $self.cupti;
         let mut params = $params { pRangeProfilerObject: $self.object, $($field: $value,)* ..$params::new() };
-        call!(cupti.$function(&mut params)).map(|()| params)
+        $self.lifeline.check().and_then(|()| call!(cupti.$function(&mut params))).map(|()| params)
     }};
 }
 
@@ -45,6 +46,7 @@ pub(super) struct Profiler {
     /// Null once disabled.
     object: *mut CUpti_RangeProfiler_Object,
     pub context: Context,
+    pub lifeline: Lifeline,
     pub plan: Arc<Plan>,
     host: Host,
     /// The counter data image. CUPTI keeps the pointer and writes through it, so it is not a `Box`.
@@ -59,7 +61,8 @@ unsafe impl Send for Profiler {}
 impl Profiler {
     /// # Safety
     ///
-    /// The profiler must be dropped before the context is destroyed or CUPTI finalised, or else never be used again.
+    /// While the profiler lives, a subscription has the resource domain, and makes the destruction of the context wait for
+    /// any call of the profiler on another thread.
     pub(super) unsafe fn enable(
         cupti: &'static Cupti,
         plan: Arc<Plan>,
@@ -67,7 +70,7 @@ impl Profiler {
         mode: Mode,
     ) -> Result<Self, Fault> {
         let host = plan.host(cupti)?;
-        let context = context.context;
+        let (context, lifeline) = (context.context, Lifeline::new(Some(context.context)));
         let mut params = CUpti_RangeProfiler_Enable_Params {
             ctx: context.as_raw(),
             ..CUpti_RangeProfiler_Enable_Params::new()
@@ -75,7 +78,8 @@ impl Profiler {
         // SAFETY: the context is alive, and the plan shows that the profiler API is initialised.
         unsafe { call!(cupti.cuptiRangeProfilerEnable(&mut params)) }?;
         let (object, image) = (params.pRangeProfilerObject, NonNull::from(Box::leak(Box::<[u8]>::default())));
-        let mut profiler = Self { cupti, object, context, plan, host, image, started: false, open_ranges: 0 };
+        let mut profiler =
+            Self { cupti, object, context, lifeline, plan, host, image, started: false, open_ranges: 0 };
         profiler.configure(mode)?;
         Ok(profiler)
     }
@@ -163,6 +167,10 @@ impl Profiler {
         unsafe { on_object!(self.cuptiRangeProfilerPopRange(CUpti_RangeProfiler_PopRange_Params {})) }?;
         self.open_ranges -= 1;
         Ok(())
+    }
+
+    pub(super) fn in_range(&self) -> bool {
+        self.open_ranges > 0
     }
 
     /// The values of the `expected` kernels since the last call, in order of launch. It synchronises the context.

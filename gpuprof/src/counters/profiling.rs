@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use super::fault::Fault;
 use super::gpu::{self, Live};
 use super::session::{Session, Sink};
-use super::{Catalog, Counters, Profile};
+use super::{Catalog, Counters, Profile, exit};
 use crate::callbacks::{self, Event, Resource, Subscription};
 use crate::claim::{Claim, Use};
 use crate::context::{self, Primary};
@@ -54,7 +54,7 @@ impl Profiling {
         let Counters { request, filter, timeout } = counters;
         let session = Arc::new(Session::new(cuda, cupti, request.clone(), filter, timeout, sink));
         let (launches, resources) = (session.clone(), session.clone());
-        let callbacks = session.tracker.attach(cupti.version, Callbacks::new());
+        let callbacks = session.tracker.attach(cupti, Callbacks::new());
         let callbacks = callbacks.around_launches(move |call| launches.on_launch(call)).on(
             Domains::RESOURCE,
             move |event| {
@@ -64,6 +64,7 @@ impl Profiling {
             },
         );
         let subscription = callbacks.subscribe_for(Tried::Counters)?;
+        exit::cover(&session);
         let profiling =
             Self(Some(Arc::new(Running { session: session.clone(), subscription, _claim: claim })));
         if load::inside_cuda_init() {
@@ -139,12 +140,8 @@ fn drain_undiagnosed(running: Option<Arc<Running>>, close: bool) -> Result<Profi
     let (sender, receiver) = mpsc::channel();
     let worker = std::thread::Builder::new().name("gpuprof-counters".into()).spawn(move || {
         let Running { session, subscription, .. } = &*running;
-        callbacks::muted(|| session.drain(close, || subscription.has_failed()));
+        session.drain(close, || subscription.has_failed());
         let alive = subscription.check();
-        if alive.is_err() {
-            // Its profilers may be gone with CUPTI, and must not be disabled.
-            std::mem::forget(session.clone());
-        }
         let ended = Arc::into_inner(running).map_or(Ok(()), |running| running.subscription.finish());
         let _ = sender.send((alive, ended));
     });

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -69,19 +70,25 @@ struct Run {
 impl Ranges<'_> {
     /// Counts the GPU work that `work` launches as one range. Ranges nest, and each use of a name is a range of its own.
     pub fn range<T>(&self, name: &str, work: impl FnOnce() -> T) -> T {
-        let (number, depth) = {
+        /// It ends the range also in a panic, which the closure may catch.
+        struct Open<'a>(&'a Ranges<'a>);
+        impl Drop for Open<'_> {
+            fn drop(&mut self) {
+                self.0.step(Profiler::pop);
+                self.0.run.borrow_mut().depth -= 1;
+            }
+        }
+        let number = {
             let run = &mut *self.run.borrow_mut();
             if run.seen.len() <= MAX_RANGES {
                 run.seen.push((run.depth, name.to_owned()));
             }
             run.depth += 1;
-            (run.seen.len() - 1, run.depth - 1)
+            run.seen.len() - 1
         };
         self.step(|profiler| profiler.push(number));
-        let output = work();
-        self.step(Profiler::pop);
-        self.run.borrow_mut().depth = depth;
-        output
+        let _open = Open(self);
+        work()
     }
 
     fn step(&self, step: impl FnOnce(&mut Profiler) -> Result<(), Failure>) {
@@ -126,8 +133,8 @@ impl Replay {
 
 impl Drop for Replay {
     fn drop(&mut self) {
-        if load::forked() || self.subscription.has_failed() {
-            // The profiler is gone with CUPTI, and must not be disabled.
+        if load::forked() {
+            // A thread of the parent may have held its lock.
             std::mem::forget(self.profiler.clone());
         } else {
             callbacks::muted(|| drop(lock(&self.profiler).take()));
@@ -166,21 +173,29 @@ fn replay(
     }
 
     let (slot, tracker) = (Arc::new(Mutex::new(None::<Profiler>)), Arc::<Tracker>::default());
-    let profiler = slot.clone();
-    let callbacks = tracker.attach(cupti.version, Callbacks::new()).on(Domains::RESOURCE, move |event| {
+    let (profiler, launches) = (slot.clone(), slot.clone());
+    let (strayed, thread) = (Arc::new(AtomicBool::new(false)), callbacks::this_thread());
+    let strays = strayed.clone();
+    let callbacks = tracker.attach(cupti, Callbacks::new()).on(Domains::RESOURCE, move |event| {
         if let Event::Resource(Resource::ContextDestroying(context)) = event {
             lock(&slot).take_if(|profiler| profiler.context == *context);
+        }
+    });
+    let callbacks = callbacks.on_launch(move |launch| {
+        let misses = |profiler: &Profiler| profiler.in_range() && launch.context() != Some(profiler.context);
+        if callbacks::this_thread() == thread && lock(&launches).as_ref().is_some_and(misses) {
+            strays.store(true, Ordering::Relaxed);
         }
     });
     let replay = Replay { profiler, tracker, subscription: callbacks.subscribe_for(Tried::Counters)? };
 
     let no_context =
-        || Error::InvalidInput("no CUDA context is current: make one before measuring ranges".into());
+        || Error::InvalidInput("no CUDA context is current: make one that outlives the closure".into());
     let context = context::current(cuda)?.ok_or_else(no_context)?;
     let mode = Mode::User { capacity: expected.len(), depth: depth as u16 };
     let passes = callbacks::muted(|| -> Result<_, Fault> {
         let (_quiet, mut slot) = (replay.quiet()?, lock(&replay.profiler));
-        // SAFETY: the context is this thread's own. The callback above drops the profiler before its context goes.
+        // SAFETY: the context is this thread's own. The callback above takes the profiler's lock.
         let profiler = unsafe {
             let context = Live::new(cupti, context);
             Profiler::enable(cupti, profiler::plan(cupti, &counters.request, context)?, context, mode)
@@ -193,6 +208,12 @@ fn replay(
         replay.with(|profiler| Ok(profiler.start()?))?;
         let pass = run(&replay);
         pass.fault.map_or(Ok(()), Err)?;
+        if strayed.load(Ordering::Relaxed) {
+            return Err(Fault::incomplete(
+                "a range launched work in another context than the one that the closure leaves current, and only that \
+                 one is measured",
+            ));
+        }
         if pass.seen != expected {
             return Err(Fault::incomplete("the closure must mark the same ranges each time that it runs"));
         }

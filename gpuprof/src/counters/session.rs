@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::exit::{self, After};
 use super::fault::Fault;
 use super::filter::{Filter, Selector};
 use super::gate::Gate;
@@ -13,7 +14,7 @@ use super::profile::{Origin, Process};
 use super::profiler::{self, Mode, Profiler};
 use super::request::{Plan, Request};
 use super::{Kernel, Profile, SkipReason};
-use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Quiet, Site, Stream, Tracker};
+use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Lifeline, Quiet, Site, Stream, Tracker};
 use crate::load::{Cuda, Cupti};
 use crate::{Error, context};
 
@@ -29,7 +30,6 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// One GPU. Only the gate's owner locks the bench.
-#[derive(Default)]
 struct Gpu {
     gate: Gate,
     bench: Mutex<Bench>,
@@ -49,6 +49,7 @@ struct Bench {
 pub(super) struct Session {
     cuda: &'static Cuda,
     cupti: &'static Cupti,
+    lifeline: Lifeline,
     request: Request,
     pub timeout: Duration,
     pub tracker: Arc<Tracker>,
@@ -72,6 +73,7 @@ impl Session {
         Self {
             cuda,
             cupti,
+            lifeline: Lifeline::new(None),
             request,
             timeout,
             tracker: Arc::default(),
@@ -109,7 +111,7 @@ impl Session {
         let obstacle = match launch.kind() {
             LaunchKind::Graph => Some(SkipReason::Graph),
             LaunchKind::MultiDevice => Some(SkipReason::Unsupported),
-            _ => self.tracker.quiet(Duration::ZERO).is_none().then_some(SkipReason::Capture),
+            _ => (captured || self.tracker.quiet(Duration::ZERO).is_none()).then_some(SkipReason::Capture),
         };
         let index = self.is_open().then(|| lock(&self.selector).select(&name, thread, obstacle)).flatten();
         let (Some(index), Some(grid), Some(block)) = (index, launch.grid(), launch.block()) else {
@@ -122,13 +124,13 @@ impl Session {
             return Ok(());
         }
         // Both may have changed during the wait.
+        if !self.is_open() {
+            return Ok(());
+        }
         let Some(quiet) = self.tracker.quiet(Duration::ZERO) else {
             lock(&self.selector).skip(&name, SkipReason::Capture);
             return Ok(());
         };
-        if !self.is_open() {
-            return Ok(());
-        }
         // SAFETY: as above.
         let (context, stream) = unsafe { live.ids(launch.stream()) }?;
         let mut bench = lock(&gpu.bench);
@@ -160,6 +162,7 @@ impl Session {
             return Ok(());
         };
         profiler.stop()?;
+        exit::go_first(After::Launch);
         bench.undecoded.extend(launched.then_some(origin));
         let overdue =
             self.sink.is_some() && bench.oldest.get_or_insert_with(Instant::now).elapsed() > STREAM_DELAY;
@@ -183,13 +186,15 @@ impl Session {
             Some(plan) => plan,
             None => bench.plan.insert(profiler::plan(self.cupti, &self.request, context)?),
         };
-        Ok(match &mut bench.profiler {
+        let profiler = match &mut bench.profiler {
             Some(profiler) => profiler,
-            // SAFETY: `on_destroy` releases it before its context goes, and a session is leaked once CUPTI is gone.
+            // SAFETY: `on_destroy` takes the bench's lock.
             empty => empty.insert(unsafe {
                 Profiler::enable(self.cupti, plan.clone(), context, Mode::PerKernel { capacity: BATCH })
             }?),
-        })
+        };
+        exit::go_first(After::Enabling);
+        Ok(profiler)
     }
 
     fn decode(&self, bench: &mut Bench) -> Result<(), Fault> {
@@ -197,6 +202,7 @@ impl Session {
         bench.oldest = None;
         let Some(profiler) = bench.profiler.as_mut().filter(|_| !origins.is_empty()) else { return Ok(()) };
         let values = profiler.take_kernels(origins.len())?;
+        exit::go_first(After::Decode);
         let kernels = origins.into_iter().zip(values).map(|(origin, values)| Kernel { origin, values });
         match &self.sink {
             Some(sink) => {
@@ -254,22 +260,26 @@ impl Session {
     }
 
     /// Decodes every GPU's launches, from outside a callback. It waits for as long as that takes.
-    pub(super) fn drain(&self, close: bool, cupti_is_gone: impl Fn() -> bool) {
+    pub(super) fn drain(&self, close: bool, callbacks_have_ended: impl Fn() -> bool) {
         self.closing.fetch_or(close, Ordering::SeqCst);
+        let drain = |bench: &mut Bench| {
+            let Some(profiler) = &bench.profiler else { return Ok(()) };
+            profiler.lifeline.check()?;
+            let context = profiler.context;
+            let work = || if close { self.release(bench) } else { self.decode(bench) };
+            // SAFETY: the context cannot go while the bench is locked.
+            unsafe { context::within(self.cuda, context, work) }?
+        };
         for gpu in self.all_gpus() {
-            let drain = |bench: &mut Bench| {
-                let Some(context) = bench.profiler.as_ref().map(|profiler| profiler.context) else {
-                    return Ok(());
-                };
-                let work = || if close { self.release(bench) } else { self.decode(bench) };
-                // SAFETY: the context cannot go while the bench is locked.
-                unsafe { context::within(self.cuda, context, work) }?
-            };
-            while !cupti_is_gone() {
-                if let Some(result) = self.alone(&gpu, Duration::from_secs(1), drain, !close) {
+            while !callbacks_have_ended() {
+                let alone = || self.alone(&gpu, Duration::from_secs(1), drain, !close);
+                if let Some(result) = callbacks::muted(alone) {
                     self.note(result);
                     break;
                 }
+            }
+            if close {
+                gpu.gate.lift();
             }
         }
     }
@@ -297,14 +307,11 @@ impl Session {
 
     /// What has been decoded since the last call, or the first failure.
     pub(super) fn take(&self) -> Result<Profile, Fault> {
-        self.check()?;
+        self.fault.get().cloned().map_or(Ok(()), Err)?;
+        self.lifeline.check()?;
         let mut kernels = std::mem::take(&mut *lock(&self.collected));
         kernels.sort_by_key(Kernel::index);
         Ok(Profile { skipped: lock(&self.selector).take_skipped(kernels.len() as u64), kernels })
-    }
-
-    pub(super) fn check(&self) -> Result<(), Fault> {
-        self.fault.get().cloned().map_or(Ok(()), Err)
     }
 
     fn note(&self, result: Result<(), Fault>) {
@@ -314,11 +321,12 @@ impl Session {
     }
 
     fn is_open(&self) -> bool {
-        self.fault.get().is_none() && !self.closing.load(Ordering::SeqCst)
+        self.fault.get().is_none() && self.lifeline.check().is_ok() && !self.closing.load(Ordering::SeqCst)
     }
 
     fn gpu(&self, device: u32) -> Arc<Gpu> {
-        lock(&self.gpus).entry(device).or_default().clone()
+        let new = || Arc::new(Gpu { gate: Gate::new(self.lifeline.clone()), bench: Mutex::default() });
+        lock(&self.gpus).entry(device).or_insert_with(new).clone()
     }
 
     fn all_gpus(&self) -> Vec<Arc<Gpu>> {
