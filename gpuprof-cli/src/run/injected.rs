@@ -3,13 +3,13 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use gpuprof::callbacks::{Event, Resource, Subscription};
 use gpuprof::counters::{Profile, Profiling};
 use gpuprof::trace::{Kinds, Recording};
-use gpuprof::{Error, Result, Tracer};
+use gpuprof::{Callbacks, Domains, Error, Result, Tracer};
 
 use super::spool::{Note, Writer};
 use super::{Rank, SETTINGS, Settings, say, supervise};
@@ -17,8 +17,19 @@ use super::{Rank, SETTINGS, Settings, say, supervise};
 /// How often results go to the spool, and so about how much a crash loses.
 const PERIOD: Duration = Duration::from_millis(100);
 
-/// The thread that opens and closes the window. Dropping the sender tells it that the program is exiting.
-static CONTROLLER: Mutex<Option<(Sender<()>, JoinHandle<()>)>> = Mutex::new(None);
+/// How long an exit waits for counters, which the library's own exit handler has just collected if it could.
+const COUNTERS_AT_EXIT: Duration = Duration::from_secs(2);
+
+/// The thread that opens and closes the window.
+struct Controller {
+    /// Dropping it tells the thread that the program is exiting.
+    exiting: Sender<()>,
+    /// It is disconnected when the thread is done.
+    done: Receiver<()>,
+    patience: Duration,
+}
+
+static CONTROLLER: Mutex<Option<Controller>> = Mutex::new(None);
 /// A forked child inherits the exit handler, but not the thread.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
@@ -44,16 +55,20 @@ fn begin() -> Result<()> {
     let session = Session { spool: Writer::create(settings.spool.as_ref(), rank)?, rank, settings };
     // An open window starts before `cuInit` returns, so that it misses nothing.
     let started = (SystemTime::now() >= session.settings.from).then(|| session.start());
-    let (sender, exit) = mpsc::channel();
+    // A trace bounds its own wait for the GPU, and may have much left to write.
+    let patience =
+        if session.settings.counters.metrics.is_empty() { Duration::MAX } else { COUNTERS_AT_EXIT };
+    let ((exiting, exit), (working, done)) = (mpsc::channel(), mpsc::channel());
     let control = move || {
         if let Err(error) = session.control(started, &exit) {
             let _ = session.spool.note(&Note::Failed);
             complain(error);
         }
+        drop(working);
     };
     let thread = std::thread::Builder::new().name("gpuprof-run".into()).spawn(control);
-    let thread = thread.map_err(|error| Error::Incomplete(format!("no thread: {error}")))?;
-    *CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner) = Some((sender, thread));
+    thread.map_err(|error| Error::Incomplete(format!("no thread: {error}")))?;
+    *CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner) = Some(Controller { exiting, done, patience });
     finish_at_exit();
     Ok(())
 }
@@ -62,18 +77,29 @@ fn begin() -> Result<()> {
 fn finish_at_exit() {
     extern "C" fn finish() {
         if OWNER.load(Ordering::SeqCst) == std::process::id()
-            && let Some((sender, thread)) = CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner).take()
+            && let Some(controller) = CONTROLLER.lock().unwrap_or_else(PoisonError::into_inner).take()
         {
-            drop(sender);
-            let _ = thread.join();
+            drop(controller.exiting);
+            let _ = controller.done.recv_timeout(controller.patience);
         }
     }
     // SAFETY: the function does not unwind, and the driver never unloads an injected library.
     unsafe { libc::atexit(finish) };
 }
 
+/// The driver and the runtime register their own exit handlers after the injection, and before the first context.
+fn finish_before_the_driver() -> Result<Subscription> {
+    let once = Once::new();
+    let on_resource = move |event: &Event<'_>| {
+        if let Event::Resource(Resource::ContextCreated(_)) = event {
+            once.call_once(finish_at_exit);
+        }
+    };
+    Callbacks::new().on(Domains::RESOURCE, on_resource).subscribe()
+}
+
 enum Profiler {
-    Trace(Recording),
+    Trace(Recording, Subscription),
     Counters(Profiling),
 }
 
@@ -91,7 +117,7 @@ impl Session {
         }
         let start = || match self.settings.counters.counters() {
             Some(counters) => counters.start().map(Profiler::Counters),
-            None => self.tracer().start().map(Profiler::Trace),
+            None => Ok(Profiler::Trace(self.tracer().start()?, finish_before_the_driver()?)),
         };
         // SAFETY: the driver has called `InitializeInjection`.
         let profiler = unsafe { gpuprof::inject::during_cuda_init(start) }?;
@@ -116,7 +142,7 @@ impl Session {
         };
         match profiler {
             None => {}
-            Some(Profiler::Trace(recording)) => {
+            Some(Profiler::Trace(recording, _subscription)) => {
                 runs_for(self.time_left());
                 recording.finish()?;
             }

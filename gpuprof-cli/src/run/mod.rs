@@ -142,12 +142,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             return Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
-    match results::present(&settings, output.as_ref()) {
-        Ok(()) => drop(spool),
-        Err(error) => say(format_args!(
-            "gpuprof: {error}\ngpuprof: what was recorded is kept in {}",
-            spool.keep().display()
-        )),
+    let presented = results::present(&settings, output.as_ref());
+    if presented.inspect_err(|error| say(format_args!("gpuprof: {error}"))).unwrap_or(false) {
+        drop(spool);
+    } else {
+        say(format_args!("gpuprof: what was recorded is kept in {}", spool.keep().display()));
     }
     Ok(supervise::pass_on(status))
 }

@@ -41,17 +41,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// Gives a journal to the summarizer, and exports it to `file`. It says whether the GPU did any work.
 pub fn replay(journal: &Path, summarizer: &mut Summarizer, file: Option<&Path>) -> Result<bool> {
-    let failed = io_error(file.unwrap_or(journal));
-    let (mut journal, mut export) = (Journal::open(journal)?, file.map(Export::create).transpose()?);
-    let mut sinks: Vec<&mut dyn Sink> = vec![summarizer];
-    sinks.extend(export.as_mut().map(|export| export as &mut dyn Sink));
+    let mut journal = Journal::open(journal)?;
+    let worked = copy(&mut journal, summarizer, file);
+    // Also after a failure, so that the summarizer keeps this process apart from the next.
+    let mut info = journal.info().clone();
+    info.cut_short |= worked.is_err();
+    let _ = summarizer.finish(&info);
+    Ok(worked? || !info.losses.is_empty())
+}
+
+fn copy(journal: &mut Journal, summarizer: &mut Summarizer, file: Option<&Path>) -> Result<bool> {
+    let mut export =
+        file.map(|file| Export::create(file).map(|export| (export, io_error(file)))).transpose()?;
     let (mut progress, mut worked) =
         (Progress::new(if file.is_some() { "saving" } else { "summarising" }), false);
     while let Some(batch) = journal.next_batch()? {
         worked = worked || batch.records().any(|record| record.activity.queue().is_some());
-        sinks.iter_mut().try_for_each(|sink| sink.write(journal.info(), &batch)).map_err(&failed)?;
+        // A summarizer only adds up, and cannot fail.
+        let _ = summarizer.write(journal.info(), &batch);
+        if let Some((export, failed)) = &mut export {
+            export.write(journal.info(), &batch).map_err(&*failed)?;
+        }
         progress.set(journal.progress());
     }
-    sinks.iter_mut().try_for_each(|sink| sink.finish(journal.info())).map_err(&failed)?;
-    Ok(worked || !journal.info().losses.is_empty())
+    export.map_or(Ok(()), |(mut export, failed)| export.finish(journal.info()).map_err(failed))?;
+    Ok(worked)
 }

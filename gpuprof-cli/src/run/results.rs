@@ -1,11 +1,12 @@
 //! Turns the spool into the summary and the saved files.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use gpuprof::Result;
 use gpuprof::counters::Profile;
 use gpuprof::trace::Summarizer;
+use gpuprof::{Error, Result};
 
 use super::output::Output;
 use super::spool::{Process, io_error};
@@ -14,23 +15,36 @@ use super::{CounterArgs, Settings, report, say};
 /// How many kernels' tables are printed where a file has them all.
 const TABLES_BESIDE_A_FILE: usize = 10;
 
-pub fn present(settings: &Settings, output: Option<&Output>) -> Result<()> {
+/// It says whether everything in the spool was dealt with.
+pub fn present(settings: &Settings, output: Option<&Output>) -> Result<bool> {
     let mut processes = Process::all(settings.spool.as_ref())?;
     let (mut summarizer, mut profiles) = (Summarizer::new(), Vec::new());
-    let mut worked = Vec::new();
+    let (mut worked, mut troubles) = (Vec::new(), 0);
+    // One process's trouble must not cost the others their files.
+    let mut note_trouble = |pid: u32, error: Error| {
+        say(format_args!("gpuprof: process {pid}: {error}"));
+        troubles += 1;
+    };
     for process in &mut processes {
         let draft = output.map(|output| output.draft(&process.folder));
-        worked.push(if settings.counters.metrics.is_empty() {
-            process.journal().exists()
-                && report::replay(&process.journal(), &mut summarizer, draft.as_deref())?
-        } else {
+        let outcome = if !settings.counters.metrics.is_empty() {
             let profile: Profile = process.counters.drain(..).collect();
-            draft.map_or(Ok(()), |draft| write_csv(&profile, &draft))?;
             describe_counters(process, &profile, &settings.counters);
-            let worked = profile != Profile::default();
+            let worked = draft
+                .map_or(Ok(()), |draft| write_csv(&profile, &draft))
+                .map(|()| profile != Profile::default());
             profiles.push(profile);
             worked
-        });
+        } else if process.journal().metadata().is_ok_and(|journal| journal.len() > 0) {
+            report::replay(&process.journal(), &mut summarizer, draft.as_deref())
+        } else {
+            Ok(false)
+        };
+        worked.push(outcome.unwrap_or_else(|error| {
+            note_trouble(process.pid, error);
+            process.failed = true;
+            false
+        }));
     }
 
     // A launcher that only starts the driver gets no file. A process that died before it delivered any work does.
@@ -44,20 +58,27 @@ pub fn present(settings: &Settings, output: Option<&Output>) -> Result<()> {
     } else if settings.counters.metrics.is_empty() {
         say(format_args!("\n{}", summarizer.summary()));
     } else {
-        let tables = if output.is_some() { TABLES_BESIDE_A_FILE } else { u16::MAX.into() };
-        say(format_args!("\n{:.tables$}", profiles.into_iter().collect::<Profile>()));
-    }
-
-    let Some(output) = output else { return Ok(()) };
-    for process in &kept {
-        let draft = output.draft(&process.folder);
-        let has_twin = kept.iter().filter(|other| other.rank == process.rank).count() > 1;
-        if draft.exists() {
-            let saved = output.place(&draft, process.rank, has_twin.then_some(process.pid))?;
-            say(format_args!("gpuprof: saved {}", saved.display()));
+        let profile: Profile = profiles.into_iter().collect();
+        match output {
+            Some(_) => say(format_args!("\n{profile:.TABLES_BESIDE_A_FILE$}")),
+            None => say(format_args!("\n{profile}")),
         }
     }
-    Ok(())
+
+    let mut of_rank = BTreeMap::<_, usize>::new();
+    kept.iter().for_each(|process| *of_rank.entry(process.rank).or_default() += 1);
+    for process in &kept {
+        if let Some(output) = output
+            && let draft = output.draft(&process.folder)
+            && draft.exists()
+        {
+            match output.place(&draft, process.rank, (of_rank[&process.rank] > 1).then_some(process.pid)) {
+                Ok(saved) => say(format_args!("gpuprof: saved {}", saved.display())),
+                Err(error) => note_trouble(process.pid, error),
+            }
+        }
+    }
+    Ok(troubles == 0)
 }
 
 fn write_csv(profile: &Profile, path: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ use crate::test;
 pub fn tests() -> Vec<Test> {
     vec![
         test!(filtered_kernels_are_printed_and_saved).cupti(Cupti::WITH_COUNTERS),
+        test!(an_exit_does_not_wait_out_an_endless_capture),
         test!(a_killed_program_keeps_its_counters),
         Test::new("counters::a_bad_metric_is_refused_first", || refused("--metrics sm__cta_launched.sum", 2)),
         Test::new("counters::a_trace_format_is_refused_first", || refused("--metrics memory -o t.json", 2)),
@@ -41,6 +42,13 @@ fn a_killed_program_keeps_its_counters() {
     unsafe { libc::kill(pid, libc::SIGKILL) };
     let ended = wait(child);
     assert!(ended.stderr.contains("196 cta") && ended.stderr.contains("cut short"), "{ended:?}");
+}
+
+fn an_exit_does_not_wait_out_an_endless_capture() {
+    let began = std::time::Instant::now();
+    let said = Folder::new().run("--metrics sm__ctas_launched.sum", program("add capture exit:0"));
+    // The library's timeout is a minute.
+    assert!(said.contains("cut short") && began.elapsed().as_secs() < 50, "{said}");
 }
 
 fn refused(options: &str, status: i32) {

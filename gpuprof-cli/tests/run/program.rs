@@ -2,12 +2,17 @@
 
 use std::time::Duration;
 
+use cudarc::driver::sys::CUstreamCaptureMode;
+
 use crate::common::Vectors;
 
 pub fn run() {
     if std::env::args().len() == 3 {
         // As a launcher does that only counts the GPUs.
         return cudarc::driver::result::init().unwrap();
+    }
+    if std::env::args().any(|step| step == "driver") {
+        tear_down_at_exit();
     }
     let mut vectors = Vectors::new().unwrap();
     for step in std::env::args().skip(3) {
@@ -25,11 +30,28 @@ pub fn run() {
                 std::thread::sleep(Duration::from_secs(100));
             }
             "exit" => std::process::exit(number as i32),
+            "driver" => {}
+            "capture" => {
+                let stream = vectors.stream.context().new_stream().unwrap();
+                stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+                std::mem::forget(stream);
+            }
             "fork" => fork_and_exit(),
             "sigwait" => take_a_signal_by_waiting(),
             other => panic!("no step is named {other}"),
         }
     }
+}
+
+/// Stands for the exit handlers that the driver registers after the injection: nothing works once they have run.
+fn tear_down_at_exit() {
+    extern "C" fn tear_down() {
+        // SAFETY: it takes no pointer.
+        unsafe { libc::_exit(0) };
+    }
+    cudarc::driver::result::init().unwrap();
+    // SAFETY: the function does not unwind.
+    unsafe { libc::atexit(tear_down) };
 }
 
 fn fork_and_exit() {

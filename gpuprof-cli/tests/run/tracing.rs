@@ -12,6 +12,8 @@ pub fn tests() -> Vec<Test> {
         test!(a_summary_alone_leaves_no_file),
         test!(input_output_and_status_are_the_programs_own),
         test!(an_exit_with_work_under_way_and_a_fork_lose_nothing),
+        test!(the_trace_ends_before_the_drivers_exit_handlers),
+        test!(one_spoilt_journal_costs_no_other_process_its_file),
         test!(children_are_traced_also_in_the_background),
         test!(a_daemon_is_not_waited_for),
         test!(nvtx_ranges_are_scopes).simulator_only(),
@@ -70,6 +72,23 @@ fn an_exit_with_work_under_way_and_a_fork_lose_nothing() {
         (folder.kernels("t.json").len(), &folder.trace("t.json")["gpuprof"]["cut_short"]),
         (501, &false.into())
     );
+}
+
+fn the_trace_ends_before_the_drivers_exit_handlers() {
+    let folder = Folder::new();
+    let said = folder.run("-o t.json", program("driver add:3 exit:0"));
+    assert!(folder.kernels("t.json").len() == 3 && !said.contains("cut short"), "{said}");
+}
+
+fn one_spoilt_journal_costs_no_other_process_its_file() {
+    // The first is what a process leaves that is killed as it starts.
+    for (spoil, kept) in [(":", 0), ("echo rubbish", 1)] {
+        let folder = Folder::new();
+        let steps = format!(r#""$@" sub; {spoil} > "$(echo gpuprof-run-*/*/trace.gpuprof)"; "$@" add"#);
+        let said = folder.run("-o t.json", script(&steps));
+        assert_eq!(folder.kernels("t.json"), ["vector_add"], "{said}");
+        assert_eq!((folder.files().len(), said.matches("is kept in").count()), (1 + kept, kept), "{said}");
+    }
 }
 
 fn children_are_traced_also_in_the_background() {
