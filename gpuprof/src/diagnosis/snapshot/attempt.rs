@@ -99,7 +99,7 @@ impl Attempt {
             Reason::Status(_) => (None, Vec::new()),
             Reason::NotLoaded(places) => (Some(Trouble::NotLoaded), places),
             Reason::MissingSymbol => (Some(Trouble::MissingSymbol), Vec::new()),
-            Reason::InProcess => (Some(Trouble::InProcess), Vec::new()),
+            _ => (Some(Trouble::InProcess), Vec::new()),
         };
         let (call, holder) = (Some(failure.call.to_owned()), failure.holder);
         Self { status, call, trouble, holder, details, ..Self::worked(tried, failure.library) }
