@@ -119,12 +119,17 @@ fn what_cupti_drops_is_in_the_summary_and_the_file() {
 
 fn look_back_keeps_its_window() {
     let (gpu, recording) = (Gpu::new(0), Tracer::new().look_back(Duration::from_secs(2)).start().unwrap());
+    let _serving = scope("serving");
     gpu.launch("first", 1);
-    std::thread::sleep(Duration::from_millis(2200));
+    std::thread::sleep(Duration::from_millis(3000));
     gpu.launch("first", 2);
     let snapshot = recording.snapshot().unwrap();
     assert_eq!((grids(&snapshot), kernel_count(snapshot.summary())), (vec![2], 1));
     assert!(snapshot.info().losses.is_empty());
+    let serving = snapshot.records().find(|record| record.name == "serving").unwrap();
+    assert!(
+        serving.start > snapshot.info().start + Duration::from_millis(900) && serving.duration.as_secs() >= 2
+    );
     assert_eq!(kernel_count(recording.finish().unwrap().summary()), 2);
 }
 

@@ -76,19 +76,15 @@ fn survives(original: &Path) -> Value {
 
     let (theirs, ours) = (validate("hta", &theirs), validate("hta", &ours));
     assert_eq!((&ours["ranks"], &ours["launches"]), (&json!([5]), &theirs["launches"]));
-    let counts = work(&original, "kernel")
-        .into_iter()
-        .chain(work(&original, "gpu_memcpy"))
-        .chain(work(&original, "gpu_memset"));
-    let counts: Vec<_> = counts.map(|(name, ..)| name).collect();
-    let sums =
-        |found: &Value| serde_json::from_value::<BTreeMap<String, f64>>(found["kernels"].clone()).unwrap();
-    let (theirs, ours) = (sums(&theirs), sums(&ours));
-    assert!(!ours.is_empty() && ours.keys().eq(theirs.keys()));
-    for (name, sum) in &ours {
-        // HTA rounds each start and end to whole microseconds, and a replay moves them all by some fraction of one.
-        let launches = counts.iter().filter(|launched| name.ends_with(*launched)).count() as f64;
-        assert!((sum - theirs[name]).abs() <= launches, "{name}: {sum} us for {}", theirs[name]);
+    // A double holds the times in a file to a nanosecond or so, which adds up over the spans that make a type's time.
+    for (table, allowed) in [("kernels", 0.001), ("types", 2.0)] {
+        let sums =
+            |found: &Value| serde_json::from_value::<BTreeMap<String, f64>>(found[table].clone()).unwrap();
+        let (theirs, ours) = (sums(&theirs), sums(&ours));
+        assert!(!ours.is_empty() && ours.keys().eq(theirs.keys()), "{ours:?} for {theirs:?}");
+        for (name, sum) in &ours {
+            assert!((sum - theirs[name]).abs() <= allowed, "{name}: {sum} us for {}", theirs[name]);
+        }
     }
     perfetto
 }

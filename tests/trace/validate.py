@@ -6,6 +6,7 @@ usage: validate.py hta FOLDER | perfetto FILE
 import contextlib
 import gzip
 import json
+import os
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 
 def hta(folder: str) -> dict[str, Any]:
     """Holistic Trace Analysis's kernel breakdown of a job's files."""
+    # Otherwise it rounds each start and end to whole microseconds, and a replay moves them by a fraction of one.
+    os.environ["HTA_DISABLE_NS_ROUNDING"] = "1"
     from hta.trace_analysis import TraceAnalysis
 
     analysis = TraceAnalysis(trace_dir=folder)

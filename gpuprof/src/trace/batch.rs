@@ -68,6 +68,12 @@ impl Entry {
     pub fn nanoseconds(&self) -> u64 {
         self.end - self.start
     }
+
+    /// `None` if it had ended before `time`. A scope, which may have been open for hours, is cut to begin there.
+    pub fn since(&self, time: u64) -> Option<Self> {
+        let earliest = if matches!(self.activity, Activity::Scope(_)) { time } else { 0 };
+        (self.end >= time).then(|| Self { start: self.start.max(earliest), ..*self })
+    }
 }
 
 /// Some hundreds of records, in no particular order, as a [`Sink`](super::Sink) receives them.

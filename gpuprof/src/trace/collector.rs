@@ -57,6 +57,11 @@ impl State {
         self.sessions.iter().filter(|session| counts(session)).map(|session| session.kinds).collect()
     }
 
+    /// Records, ending now, of the scopes that threads are still in.
+    pub fn open_scopes(&self) -> Arc<Batch> {
+        Arc::new(self.pipeline.open_scopes(clock::now()))
+    }
+
     /// Runs a step of the pipeline, and hands what it yields to every trace.
     fn step(&mut self, step: impl FnOnce(&mut Pipeline, &mut dyn FnMut(Batch))) {
         let Self { pipeline, sessions, .. } = self;

@@ -155,7 +155,7 @@ pub fn settle(collector: &Arc<Collector>, id: u64, timeout: Duration) -> Result<
 pub fn leave(collector: &Arc<Collector>, id: u64) -> (Session, Result<()>) {
     let mut engine = lock(&ENGINE);
     let mut state = collector.state();
-    let open = Arc::new(state.pipeline.open_scopes(clock::now()));
+    let open = state.open_scopes();
     state.session(id).add(&open, clock::now());
     let session = state.sessions.extract_if(.., |session| session.id == id).next();
     let others_go_on = !state.sessions.is_empty() && state.check().is_ok();
@@ -179,7 +179,7 @@ extern "C" fn at_exit() {
             return;
         };
         let _ = collector.settle(EXIT_TIMEOUT, || Ok(()));
-        let open = Arc::new(collector.state().pipeline.open_scopes(clock::now()));
+        let open = collector.state().open_scopes();
         let _ = engine.stop("the process is exiting");
         for session in &mut collector.state().sessions {
             session.add(&open, clock::now());

@@ -52,7 +52,10 @@ impl Recording {
     /// Those of [`summary`](Self::summary).
     pub fn snapshot(&self) -> Result<Trace> {
         let now = self.settle()?;
-        let (info, batches, summary) = self.collector.state().session(self.id).snapshot(now);
+        let mut state = self.collector.state();
+        let open = state.open_scopes();
+        let (info, batches, summary) = state.session(self.id).snapshot(now, &open);
+        drop(state);
         Ok(Trace::new(info, batches, summary))
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::batch::Entry;
 use super::sink::Outlet;
 use super::store::Store;
-use super::{Activity, Batch, Gpu, Info, Kinds, Losses, Summarizer, Trace, readings};
+use super::{Batch, Gpu, Info, Kinds, Losses, Summarizer, Summary, Trace, readings};
 use crate::Result;
 use crate::watch::Reading;
 
@@ -83,23 +83,18 @@ impl Session {
         self.add(&Arc::new(readings::batch(reading, &self.info)), now);
     }
 
+    /// The part of a batch that belongs to this trace.
+    fn share(&self, batch: &Arc<Batch>) -> Arc<Batch> {
+        let Self { kinds, since, .. } = *self;
+        let wanted = |entry: &Entry| kinds.contains(entry.activity.kinds());
+        match batch.entries.iter().all(|entry| wanted(entry) && entry.start >= since) {
+            true => batch.clone(),
+            false => Arc::new(batch.filter_map(|entry| entry.since(since).filter(wanted))),
+        }
+    }
+
     pub fn add(&mut self, batch: &Arc<Batch>, now: u64) {
-        let (kinds, since) = (self.kinds, self.since);
-        let wanted = |entry: &Entry| kinds.contains(entry.activity.kinds()) && entry.end >= since;
-        let whole = kinds.contains(Kinds::default()) && since == 0 && !is_nvtx(batch)
-            || batch.entries.iter().all(|entry| wanted(entry) && entry.start >= since);
-        let part;
-        let batch = if whole {
-            batch
-        } else {
-            part = Arc::new(batch.filter_map(|entry| {
-                // A scope may have been open for hours.
-                let clipped = matches!(entry.activity, Activity::Scope(_));
-                wanted(entry)
-                    .then(|| Entry { start: entry.start.max(if clipped { since } else { 0 }), ..*entry })
-            }));
-            &part
-        };
+        let batch = &self.share(batch);
         if !batch.entries.is_empty() {
             self.summarizer.add(batch);
             self.store.add(batch, now);
@@ -124,21 +119,26 @@ impl Session {
         Info { losses, start: self.info.start.max(self.taken), ..self.info.clone() }
     }
 
-    pub fn summary(&mut self, now: u64) -> super::Summary {
+    pub fn summary(&mut self, now: u64) -> Summary {
         let info = self.info(now);
         self.summarizer.summary_with(&info)
     }
 
-    /// The parts of a [`Trace`] of what is kept now. A look-back trace's summary is of those alone.
-    pub fn snapshot(&mut self, now: u64) -> (Info, Option<Vec<Arc<Batch>>>, Option<super::Summary>) {
+    /// The parts of a [`Trace`] of what is kept now, and of the scopes still `open`. A look-back trace is left to make
+    /// its summary from those.
+    pub fn snapshot(
+        &mut self,
+        now: u64,
+        open: &Arc<Batch>,
+    ) -> (Info, Option<Vec<Arc<Batch>>>, Option<Summary>) {
         let summary = (!self.store.looks_back()).then(|| self.summary(now));
-        (self.info(now), self.store.batches(now), summary)
+        (self.info(now), self.store.batches(now, Some(self.share(open))), summary)
     }
 
     pub fn take(&mut self, now: u64) -> Trace {
         let info = self.info(now);
         let summary = std::mem::take(&mut self.summarizer).summary_with(&info);
-        let trace = Trace::new(info, self.store.batches(now), Some(summary));
+        let trace = Trace::new(info, self.store.batches(now, None), Some(summary));
         self.store.clear();
         (self.losses, self.taken) = (Losses::default(), Duration::from_nanos(now));
         trace
@@ -150,9 +150,4 @@ impl Session {
         self.outlets.iter_mut().for_each(|outlet| outlet.close(&self.info));
         self.outlets.iter_mut().map(|outlet| outlet.wait(patience)).fold(Ok(()), Result::and)
     }
-}
-
-/// NVTX ranges never share a batch with CUPTI's records, and come last among open scopes.
-fn is_nvtx(batch: &Batch) -> bool {
-    batch.entries.last().is_some_and(|entry| entry.activity.kinds() == Kinds::NVTX)
 }

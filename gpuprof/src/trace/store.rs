@@ -98,14 +98,15 @@ impl Store {
         self.lost
     }
 
-    /// `None` if records are not kept at all.
-    pub fn batches(&self, now: u64) -> Option<Vec<Arc<Batch>>> {
+    /// What is kept, and `more`, within the window. `None` if records are not kept at all.
+    pub fn batches(&self, now: u64, more: Option<Arc<Batch>>) -> Option<Vec<Arc<Batch>>> {
         let start = self.window_start(now);
         let in_window =
-            |kept: &Kept| match start == 0 || kept.batch.entries.iter().all(|entry| entry.end >= start) {
-                true => kept.batch.clone(),
-                false => Arc::new(kept.batch.filter_map(|entry| (entry.end >= start).then_some(*entry))),
+            |batch: Arc<Batch>| match start == 0 || batch.entries.iter().all(|entry| entry.start >= start) {
+                true => batch,
+                false => Arc::new(batch.filter_map(|entry| entry.since(start))),
             };
-        (self.keep != Keep::Nothing).then(|| self.kept.iter().map(in_window).collect())
+        let batches = self.kept.iter().map(|kept| kept.batch.clone()).chain(more);
+        (self.keep != Keep::Nothing).then(|| batches.map(in_window).collect())
     }
 }

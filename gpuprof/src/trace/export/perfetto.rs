@@ -84,6 +84,7 @@ enum Track {
     Thread(u32),
     /// Scopes that do not nest with the others of their thread.
     Overlapping(u32),
+    Nvtx(u32),
     Stream(u32, u32),
     StreamScopes(u32, u32),
     Waits(Option<u32>),
@@ -223,6 +224,7 @@ impl Perfetto {
             Track::Gpu(device) => (None, gpu_title(info, device)),
             Track::Thread(_) => (None, String::new()),
             Track::Overlapping(thread) => (None, format!("Overlapping scopes of thread {thread}")),
+            Track::Nvtx(thread) => (None, format!("NVTX ranges of thread {thread}")),
             Track::Stream(device, stream) => (Some(device), format!("stream {stream}")),
             Track::StreamScopes(device, stream) => (Some(device), format!("stream {stream} scopes")),
             Track::Waits(device) => (device, "waits".to_owned()),
@@ -300,9 +302,10 @@ impl Perfetto {
                 });
             }
             Activity::Scope(visit) => {
-                let track = match visit.nested && !visit.nvtx {
-                    true => self.track(bytes, info, Track::Thread(visit.thread)),
-                    false => self.lane(bytes, info, Track::Overlapping(visit.thread), times),
+                let track = match (visit.nvtx, visit.nested) {
+                    (false, true) => self.track(bytes, info, Track::Thread(visit.thread)),
+                    (false, false) => self.lane(bytes, info, Track::Overlapping(visit.thread), times),
+                    (true, _) => self.lane(bytes, info, Track::Nvtx(visit.thread), times),
                 };
                 slice(bytes, times, track, name, |_| {});
             }

@@ -52,8 +52,7 @@ fn table(title: &str, rows: &[Row], whole: bool) -> String {
     let body = shown.iter().map(|&at| {
         let row = &rows[at];
         let name = if whole { printable(&row.name) } else { shorten(&row.name, title == "kernel") };
-        let bandwidth =
-            row.bytes_per_second().map(|rate| format!(", {:.2} GB/s", rate / 1e9)).unwrap_or_default();
+        let bandwidth = row.bytes_per_second().map(bandwidth).unwrap_or_default();
         let rest = format!("{}{name}{bandwidth}", "  ".repeat(row.depth.min(MAX_INDENT)));
         let (share, count) = (format!("{:.1}%", 100.0 * row.share), row.count.to_string());
         line([&share, &time(row.total), &count, &time(row.mean), &time(row.p50), &time(row.p99)], &rest)
@@ -69,6 +68,13 @@ fn time(duration: Duration) -> String {
         ns @ ..1e6 => format!("{:.2} us", ns / 1e3),
         ns @ ..1e9 => format!("{:.2} ms", ns / 1e6),
         ns => format!("{:.2} s", ns / 1e9),
+    }
+}
+
+fn bandwidth(bytes_per_second: f64) -> String {
+    match bytes_per_second {
+        rate @ ..1e9 => format!(", {:.2} MB/s", rate / 1e6),
+        rate => format!(", {:.2} GB/s", rate / 1e9),
     }
 }
 
