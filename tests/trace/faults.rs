@@ -42,7 +42,7 @@ fn each_call_fails_in_turn() {
             // The clock is checked at the start. NVIDIA documents no way for it to fail later.
             "cuptiGetTimestamp" => 1,
             // How many more there are depends on when the kernel ends.
-            "cuptiActivityFlushAll" | "cuptiActivityGetNumDroppedRecords" => 2,
+            "cuptiActivityFlushAll" | "cuptiActivityGetNumDroppedRecords" => 3,
             _ => uses,
         };
         for nth in 1..=uses as u32 {

@@ -10,6 +10,7 @@ use gpuprof::trace::{Activity, Export, Journal, Kinds, Sink, Summarizer, Tracer,
 use gpuprof::watch::{Field, Route, Watch};
 use sim::{Holder, Test, control};
 
+use crate::common::Vectors;
 use crate::driver::{Gpu, eventually};
 use crate::support::{Spin, events, kernel_count, launch_many, read_json, validate};
 use crate::test;
@@ -24,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         test!(an_exit_completes_the_file_as_cut_short),
         test!(a_kill_leaves_a_readable_journal),
         test!(readings_are_counter_tracks_of_their_gpu).simulator_only(),
+        test!(hta_reads_two_ranks_of_every_kind_of_record).simulator_only().timeout(Duration::from_secs(900)),
         Test::role("forgets", forgets),
     ]
 }
@@ -173,13 +175,35 @@ fn a_kill_leaves_a_readable_journal() {
     assert_eq!(summary.scope(["forgotten"]).unwrap().total, summary.total());
 }
 
+/// Short traces, whose correlation ids are fewer than their events.
+fn hta_reads_two_ranks_of_every_kind_of_record() {
+    let folder = tempfile::tempdir().unwrap();
+    for rank in 0..2 {
+        let tracer = Tracer::new().rank(rank).stream_to(folder.path().join(format!("{rank}.json")));
+        let (worked, traced) = tracer.run(|| {
+            let mut vectors = Vectors::new()?;
+            (0..30).try_for_each(|_| (scope("step"), vectors.add()).1)?;
+            vectors.verify(4)
+        });
+        assert!(worked.is_ok() && traced.is_ok());
+    }
+    let found = validate("hta", folder.path());
+    assert_eq!(found["ranks"], serde_json::json!([0, 1]));
+    assert!(found["kernels"]["COMPUTATION vector_add"].as_f64().unwrap() > 0.0, "{found}");
+    assert_eq!(
+        found["kernels"].as_object().unwrap().len(),
+        4,
+        "a kernel, two kinds of copy and a memset: {found}"
+    );
+}
+
 fn readings_are_counter_tracks_of_their_gpu() {
     let (gpu, folder) = (Gpu::new(0), tempfile::tempdir().unwrap());
     let (json, perfetto) = (folder.path().join("trace.json"), folder.path().join("trace.pftrace"));
     let recording = Tracer::new().stream_to(&json).look_back(Duration::MAX).start().unwrap();
     let watch =
         Watch::new([Field::SM_ACTIVE]).every(Duration::from_millis(100)).route(Route::Nvml).start().unwrap();
-    Spin::new(&gpu).launch(Duration::from_millis(300), 0);
+    Spin::new(&gpu).launch(Duration::from_secs(1), 0);
     let readings: Vec<_> = watch.take(3).map(Result::unwrap).collect();
     readings[..2].iter().for_each(|reading| recording.add_reading(reading).unwrap());
     let mut trace = recording.finish().unwrap();

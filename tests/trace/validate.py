@@ -25,7 +25,9 @@ def hta(folder: str) -> dict[str, Any]:
     return {
         "ranks": ranks,
         "types": dict(zip(types["kernel_type"], map(float, types["sum"]))),
-        "kernels": {f"{row['kernel_type']} {row['name']}": float(row["sum (us)"]) for _, row in kernels.iterrows()},
+        "kernels": {
+            f"{row['kernel_type']} {row['name']}": float(row["sum (us)"]) for _, row in kernels.iterrows()
+        },
         "launches": len(analysis.get_cuda_kernel_launch_stats(ranks=ranks[:1], visualize=False)[ranks[0]]),
     }
 
@@ -64,7 +66,7 @@ def perfetto(path: str) -> dict[str, Any]:
             events.append((event, found))
 
     result: dict[str, Any] = {"slices": [], "instants": [], "counters": []}
-    stacks = defaultdict(list)
+    stacks: dict[int, list[dict[str, Any]]] = defaultdict(list)
     # Perfetto sorts by time, and pairs each end with the latest open beginning on its track.
     for event, found in sorted(events, key=lambda pair: pair[1]["start"]):
         stack = stacks[event.track_uuid]

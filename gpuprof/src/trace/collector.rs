@@ -135,11 +135,11 @@ impl Collector {
                 self.state().error.get_or_insert(error).clone()
             })?;
         }
-        let (delivery, until) = (buffers::take(), clock::now());
+        let (delivery, until) = (buffers::delivery(), clock::now());
         let mut state = self.state();
         state.pipeline.decoder.losses.dropped += dropped + delivery.dropped;
         state.step(|pipeline, mut emit| pipeline.collect_scopes(&mut emit));
-        for buffer in delivery.buffers {
+        for buffer in std::iter::from_fn(buffers::next).take(delivery.buffers) {
             state.check()?;
             // SAFETY: CUPTI filled the buffer, and keeps its names until it finalises, which it has not.
             state.step(|pipeline, mut emit| unsafe {

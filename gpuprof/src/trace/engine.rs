@@ -117,7 +117,9 @@ pub fn join(mut session: Session) -> Result<Arc<Collector>> {
     let id = session.id;
     session.begin(collector.cupti.version, clock::now(), late);
     collector.state().sessions.push(session);
-    if let Err(error) = engine.select(&collector) {
+    // The GPUs' descriptions are fetched before a long kernel can hold their buffer back. Inside cuInit there are none yet.
+    let describe = if late || load::inside_cuda_init() { Flush::No } else { Flush::Complete };
+    if let Err(error) = engine.select(&collector).and_then(|()| collector.collect(describe)) {
         drop(engine);
         let _ = leave(&collector, id);
         return Err(error);

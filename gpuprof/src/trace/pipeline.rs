@@ -11,11 +11,11 @@ use super::scope::timeline::{self, Ranges, Timeline};
 use super::{Kinds, Losses};
 use crate::load::Cupti;
 
-/// A batch waits for the records that tell its scopes, within these bounds.
-const MAX_HELD: usize = 192;
+/// A batch waits for the records that tell its scopes, for no more than this many later buffers and this long.
+const MAX_BUFFERS: u64 = 256;
 const MAX_WAIT: Duration = Duration::from_secs(3);
 const MAX_MARKERS: usize = 1 << 17;
-/// Scopes are remembered this long past need, in case CUPTI makes a record some time after its launch.
+/// While they are few, scopes are remembered this long past need, in case CUPTI makes a record some time after its launch.
 const SLACK_NS: u64 = 2_000_000_000;
 const SCOPES_IN_A_BATCH: usize = 1024;
 
@@ -26,6 +26,8 @@ struct Held {
     since: u64,
     until: u64,
     decoded: Instant,
+    /// Its buffer's number.
+    buffer: u64,
 }
 
 #[derive(Debug)]
@@ -36,6 +38,7 @@ pub struct Pipeline {
     nvtx: Timeline,
     ranges: Ranges,
     held: VecDeque<Held>,
+    buffers: u64,
 }
 
 impl Pipeline {
@@ -47,6 +50,7 @@ impl Pipeline {
             nvtx: Timeline::new(true),
             ranges: Ranges::default(),
             held: VecDeque::new(),
+            buffers: 0,
         }
     }
 
@@ -97,8 +101,9 @@ impl Pipeline {
         }
         // SAFETY: the caller's promise.
         let batch = unsafe { self.decoder.decode(buffer, &mut self.calls, &mut self.ranges.waiting) };
+        self.buffers += 1;
         if !batch.entries.is_empty() {
-            self.held.push_back(Held { batch, since, until, decoded: Instant::now() });
+            self.held.push_back(Held { batch, since, until, decoded: Instant::now(), buffer: self.buffers });
         }
         self.release(0, emit);
     }
@@ -106,13 +111,15 @@ impl Pipeline {
     /// Emits the batches that need wait no longer, given that every record from before `settled` has been added.
     pub fn release(&mut self, settled: u64, emit: &mut impl FnMut(Batch)) {
         self.apply_markers(if self.ranges.waiting.len() > MAX_MARKERS { u64::MAX } else { settled }, emit);
-        while let Some(held) = self.held.front() {
-            let overdue = self.held.len() > MAX_HELD || held.decoded.elapsed() > MAX_WAIT;
+        let (now, mut at) = (Instant::now(), 0);
+        while let Some(held) = self.held.get(at) {
+            let overdue = self.buffers - held.buffer > MAX_BUFFERS || now - held.decoded > MAX_WAIT;
             let markers_known = !self.wants_nvtx() || held.until <= settled;
-            if !(overdue || !self.has_scopes() || markers_known && is_ready(&held.batch, &self.calls)) {
-                return;
+            if overdue || !self.has_scopes() || markers_known && is_ready(&held.batch, &self.calls) {
+                self.release_one(at, emit);
+            } else {
+                at += 1;
             }
-            self.release_oldest(emit);
         }
     }
 
@@ -124,13 +131,13 @@ impl Pipeline {
     /// Emits every record from before `time`, ready or not.
     pub fn release_before(&mut self, time: u64, emit: &mut impl FnMut(Batch)) {
         self.apply_markers(time, emit);
-        while self.holds_before(time) {
-            self.release_oldest(emit);
+        while let Some(at) = self.held.iter().position(|held| held.since < time) {
+            self.release_one(at, emit);
         }
     }
 
-    fn release_oldest(&mut self, emit: &mut impl FnMut(Batch)) {
-        let Some(Held { mut batch, until, .. }) = self.held.pop_front() else { return };
+    fn release_one(&mut self, at: usize, emit: &mut impl FnMut(Batch)) {
+        let Some(Held { mut batch, until, .. }) = self.held.remove(at) else { return };
         self.apply_markers(until, emit);
         if self.has_scopes() {
             let unknown = attribute(&mut batch, &self.calls, &self.own, &self.nvtx);
@@ -152,14 +159,19 @@ impl Pipeline {
     /// Forgets the scopes that no record can ask for, given that every record from before `settled` has been added.
     pub fn forget(&mut self, settled: u64) {
         let needed = self.held.iter().map(|held| held.since).fold(settled, u64::min);
-        let time = if self.is_crowded() { needed } else { needed.saturating_sub(SLACK_NS) };
+        let time =
+            if self.scope_bytes() > timeline::BUDGET / 32 { needed } else { needed.saturating_sub(SLACK_NS) };
         self.own.forget_before(time);
         self.nvtx.forget_before(time);
     }
 
     /// Whether a flush is due, so that scopes can be forgotten.
     pub fn is_crowded(&self) -> bool {
-        self.own.bytes().max(self.nvtx.bytes()) > timeline::BUDGET / 4
+        self.scope_bytes() > timeline::BUDGET / 8
+    }
+
+    fn scope_bytes(&self) -> usize {
+        self.own.bytes().max(self.nvtx.bytes())
     }
 
     /// Records, ending at `now`, of the scopes that threads are still in.

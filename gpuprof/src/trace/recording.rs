@@ -77,9 +77,11 @@ impl Recording {
     /// Those of [`summary`](Self::summary).
     pub fn add_reading(&self, reading: &Reading) -> Result<()> {
         engine::usable()?;
-        // CUPTI describes the GPUs in its first buffer.
-        let described = !self.collector.state().pipeline.decoder.gpus.is_empty();
-        self.collector.collect(if described { Flush::No } else { Flush::Complete })?;
+        // The GPUs are described in CUPTI's first buffer, which other threads' work may have held back.
+        if self.collector.state().pipeline.decoder.gpus.is_empty() {
+            self.settle()?;
+        }
+        self.collector.state().check()?;
         self.collector.state().session(self.id).add_reading(reading, clock::now());
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::{Batch, Info, lock};
 use crate::callbacks::catch;
 use crate::{Error, Result};
 
-const QUEUE_BYTES: usize = 24 << 20;
+const QUEUE_BYTES: usize = 16 << 20;
 
 /// Something that takes a trace's records as they come.
 ///
@@ -33,7 +33,7 @@ const QUEUE_BYTES: usize = 24 << 20;
 /// # Ok::<(), gpuprof::Error>(())
 /// ```
 ///
-/// Under a [`Tracer`](super::Tracer), a sink has a thread to itself. Once 24 MiB of records wait for it, further ones
+/// Under a [`Tracer`](super::Tracer), a sink has a thread to itself. Once 16 MiB of records wait for it, further ones
 /// are counted in [`Losses::slow_sink`](super::Losses::slow_sink). After an error or a panic it is not called again, and
 /// finishing the trace reports that.
 pub trait Sink {

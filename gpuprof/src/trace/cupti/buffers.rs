@@ -15,14 +15,14 @@ use crate::trace::{bell, lock};
 /// Small, because from 13.0 each thread holds one; still, some 500 launches share the cost of changing it.
 const SIZE: usize = 128 << 10;
 const LAYOUT: Layout = Layout::new::<[u64; SIZE / 8]>();
-const MAX_FREE: usize = 32;
+const MAX_FREE: usize = 16;
 /// Once this many more buffers exist than CUPTI has needed at once, the records of further ones are counted and dropped.
 /// Those of 200 threads coming back together are no backlog.
 const MAX_BACKLOG: usize = 128;
 /// Past this many in CUPTI's hands, requests are declined and CUPTI counts what it drops.
 const MAX_LENT: usize = 1024;
 /// CUPTI may sit on full buffers for long, so after lending this many the collector asks for them.
-const LENT_BETWEEN_FLUSHES: usize = 64;
+const LENT_BETWEEN_FLUSHES: usize = 32;
 /// 12.9. Earlier releases can crash when a request is declined.
 const MAY_DECLINE: u32 = 28;
 
@@ -66,7 +66,7 @@ struct Pool {
     /// A time that has passed. The callbacks read no clock, since that would be a call into CUPTI.
     time: u64,
     lent_since_flush: usize,
-    /// Since the last delivery.
+    /// Since the collector last caught up.
     most_lent: usize,
     dropped: u64,
 }
@@ -168,7 +168,8 @@ pub fn recycle(mut buffer: Buffer) {
 
 /// What CUPTI has delivered.
 pub struct Delivery {
-    pub buffers: VecDeque<Buffer>,
+    /// How many [`next`] has ready.
+    pub buffers: usize,
     pub dropped: u64,
     /// With these buffers, every record made before this time has been delivered.
     pub settled: u64,
@@ -186,7 +187,16 @@ pub fn wants_flush() -> bool {
     lock(&POOL).lent_since_flush >= LENT_BETWEEN_FLUSHES
 }
 
-pub fn take() -> Delivery {
+/// The oldest full buffer. The others stay here, where they count as backlog.
+pub fn next() -> Option<Buffer> {
+    let mut pool = lock(&POOL);
+    if pool.full.len() <= 1 {
+        pool.most_lent = pool.lent.len();
+    }
+    pool.full.pop_front()
+}
+
+pub fn delivery() -> Delivery {
     let mut pool = lock(&POOL);
     // Should CUPTI keep an empty buffer in reserve, no flush would bring it back, and there is nothing to wait for.
     let has_records = |address: usize| {
@@ -197,10 +207,9 @@ pub fn take() -> Delivery {
     };
     let oldest =
         pool.lent.iter().filter(|(address, _)| has_records(**address)).map(|(_, since)| *since).min();
-    pool.most_lent = pool.lent.len();
     Delivery {
         settled: oldest.unwrap_or(pool.time),
-        buffers: std::mem::take(&mut pool.full),
+        buffers: pool.full.len(),
         dropped: std::mem::take(&mut pool.dropped),
     }
 }

@@ -252,6 +252,12 @@ impl Encoder for Chrome {
             let name = if stream < 0 { "waits".to_owned() } else { format!("stream {stream}") };
             events.push(meta("thread_name", device, stream, json!({"name": name})));
         }
+        // HTA 0.5 keeps row numbers in the narrowest type that holds every correlation id. With pandas 3 it then fails on
+        // a trace of more events than that, unless one id is large.
+        events.push(json!({
+            "ph": "X", "cat": "gpuprof", "name": "trace start", "pid": self.pid, "tid": 0, "ts": start, "dur": 0,
+            "args": {"correlation": i32::MAX},
+        }));
         let warning = warning(&info.losses, info.cut_short);
         events.extend(
             warning.map(

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Scope;
 
 /// Scopes that have had no work for this many other scopes are taken to be over.
-const GENERATION: usize = 1 << 14;
+const GENERATION: usize = 1 << 12;
 
 pub trait Merge: Clone + Default {
     fn merge(&mut self, other: &Self);

@@ -1,7 +1,7 @@
 //! The time covered by intervals that overlap and come out of order, in bounded memory.
 
 /// This many of the latest separate intervals are remembered, so that a late one can be placed exactly.
-const REMEMBERED: usize = 1 << 16;
+const REMEMBERED: usize = 1 << 15;
 
 #[derive(Clone, Debug, Default)]
 pub struct Busy {
