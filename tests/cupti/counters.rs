@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_guard_covers_unlike_gpus).on([Node::h100().gpus(2).set("CHIP", "GH100,GA100")]),
         test!(a_failed_launch_takes_no_other_kernels_values),
         test!(filters_pick_by_name_skip_and_count),
+        test!(the_counters_are_given_back_once_the_count_is_reached).on([Node::h100().gpus(2)]).simulator_only(),
         test!(collected_kernels_stop_at_the_cap_and_say_so),
         test!(the_default_cap_is_ten_thousand).simulator_only(),
         test!(many_long_names_are_all_counted_and_few_are_printed).simulator_only(),
@@ -157,6 +158,17 @@ fn filters_pick_by_name_skip_and_count() {
         [("first", SkipReason::Filtered, 10), (DEMANGLED, SkipReason::Filtered, 7)]
     );
     assert!(!profile.is_capped());
+}
+
+fn the_counters_are_given_back_once_the_count_is_reached() {
+    let gpus = [Gpu::new(0), Gpu::new(1)];
+    let profiling = Counters::new([BLOCKS]).count(2).start().unwrap();
+    gpus.iter().for_each(|gpu| gpu.launch("first", 4));
+    assert_eq!(control::live("range profiler"), 1);
+    assert_eq!(blocks(&profiling.take().unwrap()), [("first", 4); 2]);
+    gpus[0].launch("first", 5);
+    assert_eq!(control::live("counters"), 0);
+    assert_eq!(skipped(&profiling.finish().unwrap()), [("first", SkipReason::Filtered, 1)]);
 }
 
 fn collected_kernels_stop_at_the_cap_and_say_so() {

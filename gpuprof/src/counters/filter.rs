@@ -60,7 +60,7 @@ impl Selector {
             return Err(SkipReason::WouldHang);
         }
         self.matched += 1;
-        if self.matched <= filter.skip || self.taken >= filter.count {
+        if self.matched <= filter.skip || self.is_spent() {
             return Err(SkipReason::Filtered);
         }
         if self.taken >= filter.limit {
@@ -68,6 +68,11 @@ impl Selector {
         }
         self.taken += 1;
         Ok(self.taken - 1)
+    }
+
+    /// Whether no further launch will ever be profiled.
+    pub(super) fn is_spent(&self) -> bool {
+        self.taken >= self.filter.count
     }
 
     pub(super) fn skip(&mut self, name: &Arc<str>, reason: SkipReason) {

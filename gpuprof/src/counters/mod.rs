@@ -92,7 +92,7 @@ impl Counters {
         self
     }
 
-    /// Profiles no more than this many launches.
+    /// Profiles no more than this many launches, and then gives the counters back.
     pub fn count(mut self, launches: u64) -> Self {
         self.filter.count = launches;
         self

@@ -166,11 +166,12 @@ impl Session {
         bench.undecoded.extend(launched.then_some(origin));
         let overdue =
             self.sink.is_some() && bench.oldest.get_or_insert_with(Instant::now).elapsed() > STREAM_DELAY;
+        let spent = lock(&self.selector).is_spent();
         // A long replay can outlast the patience of a thread that wants to capture, so ask again.
-        if (overdue || bench.undecoded.len() >= BATCH)
+        if (spent || overdue || bench.undecoded.len() >= BATCH)
             && let Some(_quiet) = self.tracker.quiet(Duration::ZERO)
         {
-            self.decode(bench)?;
+            if spent { self.release(bench) } else { self.decode(bench) }?;
         }
         Ok(())
     }
@@ -262,17 +263,18 @@ impl Session {
     /// Decodes every GPU's launches, from outside a callback. It waits for as long as that takes.
     pub(super) fn drain(&self, close: bool, callbacks_have_ended: impl Fn() -> bool) {
         self.closing.fetch_or(close, Ordering::SeqCst);
+        let keep = !close && !lock(&self.selector).is_spent();
         let drain = |bench: &mut Bench| {
             let Some(profiler) = &bench.profiler else { return Ok(()) };
             profiler.lifeline.check()?;
             let context = profiler.context;
-            let work = || if close { self.release(bench) } else { self.decode(bench) };
+            let work = || if keep { self.decode(bench) } else { self.release(bench) };
             // SAFETY: the context cannot go while the bench is locked.
             unsafe { context::within(self.cuda, context, work) }?
         };
         for gpu in self.all_gpus() {
             while !callbacks_have_ended() {
-                let alone = || self.alone(&gpu, Duration::from_secs(1), drain, !close);
+                let alone = || self.alone(&gpu, Duration::from_secs(1), drain, keep);
                 if let Some(result) = callbacks::muted(alone) {
                     self.note(result);
                     break;
