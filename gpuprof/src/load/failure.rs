@@ -54,6 +54,8 @@ pub(crate) enum Reason {
     MissingSymbol,
     /// Another part of gpuprof in this process, named by `holder`, rules the call out.
     InProcess,
+    /// This process was forked from the one that started the library.
+    Forked,
 }
 
 impl Failure {
@@ -67,7 +69,7 @@ impl Failure {
 
     /// CUPTI's threads do not survive a fork, so a child cannot use what its parent loaded.
     pub(crate) fn forked() -> Self {
-        Self::in_process(Library::Cupti, "the process that this one was forked from")
+        Self::new(Library::Cupti, "start", Reason::Forked)
     }
 
     pub(crate) fn status(&self) -> Option<i32> {
