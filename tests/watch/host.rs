@@ -1,9 +1,10 @@
 //! An embedded engine leaves its host process as it was.
 
-use std::{env, fs, mem, ptr};
+use std::time::{Duration, Instant};
+use std::{env, fs, mem, panic, ptr};
 
 use gpuprof::Error;
-use gpuprof::watch::{Field, Route, Watch};
+use gpuprof::watch::{PauseDcgm, Route, Watch};
 use sim::engine::Engine;
 use sim::{Node, Test};
 
@@ -26,6 +27,10 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_dead_engine_raises_no_sigpipe", a_dead_engine_raises_no_sigpipe),
         Test::new("starts_and_stops_leak_nothing", starts_and_stops_leak_nothing),
         Test::new("a_forked_child_exits", a_forked_child_exits).simulator_only(),
+        Test::new("a_forked_child_is_refused_and_undoes_nothing", a_forked_child_is_refused).simulator_only(),
+        Test::new("a_forked_child_leaves_a_pause_alone", a_forked_child_leaves_a_pause_alone)
+            .on([Node::a100()])
+            .simulator_only(),
     ]
 }
 
@@ -108,18 +113,60 @@ fn starts_and_stops_leak_nothing() -> Result {
     Ok(())
 }
 
-fn a_forked_child_exits() -> Result {
-    let mut watcher = Watch::new(Field::DCP).every(FAST).route(Route::Embedded).start()?;
-    next(&mut watcher)?;
+/// Hands a forked child its copy of `value`, and checks that `work` ends there without a panic.
+#[track_caller]
+fn in_a_forked_child<T>(value: T, work: impl FnOnce(T)) -> T {
     let mut status = 0;
-    // SAFETY: the child only exits, and the pointer is valid for the call.
+    // SAFETY: the child never returns, and the pointer is valid for the call.
     unsafe {
         match libc::fork() {
-            0 => libc::exit(7),
+            0 => libc::_exit(panic::catch_unwind(panic::AssertUnwindSafe(|| work(value))).is_err().into()),
             child => libc::waitpid(child, &mut status, 0),
         }
     };
-    assert!(libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 7, "{status:#x}");
+    assert_eq!(status, 0);
+    value
+}
+
+fn a_forked_child_exits() -> Result {
+    let mut watcher = dcp(Route::Embedded).start()?;
+    next(&mut watcher)?;
+    in_a_forked_child((), |()| std::process::exit(0));
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+fn a_forked_child_is_refused() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let is_refusal = |error: Option<Error>| {
+        assert!(matches!(&error, Some(Error::Conflict(why)) if why.remedy().contains("fork")), "{error:?}");
+    };
+    for route in [Route::Nvml, Route::Embedded, through(&engine)] {
+        let watcher = dcp(route.clone()).start()?;
+        drop(in_a_forked_child(watcher.region()?, |region| is_refusal(region.finish().err())));
+        let watcher = in_a_forked_child(watcher, |mut watcher| {
+            is_refusal(watcher.latest().err());
+            is_refusal(watcher.poll().err());
+            is_refusal(next(&mut watcher).err());
+            assert!(watcher.next().is_none());
+            is_refusal(watcher.finish().err());
+            is_refusal(dcp(route).start().err());
+        });
+        assert_goes_on(&watcher);
+    }
+    Ok(())
+}
+
+fn a_forked_child_leaves_a_pause_alone() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watcher = dcp(through(&engine)).start()?;
+    let paused = in_a_forked_child(PauseDcgm::at(engine.address())?, |paused| {
+        let started = Instant::now();
+        drop(paused);
+        assert!(started.elapsed() < Duration::from_secs(3));
+    });
+    dcp(Route::Embedded).start()?.finish()?;
+    paused.finish()?;
     assert_goes_on(&watcher);
     Ok(())
 }

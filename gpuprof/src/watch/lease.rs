@@ -1,6 +1,6 @@
 //! A client's hold on a worker, and its bounded waits.
 
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{Arc, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use dcgm_sys::DCGM_ST_TIMEOUT;
@@ -23,6 +23,7 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn start(target: &Target, wish: Wish, timeout: Option<Duration>) -> Result<Self, Fault> {
+        check_process(target)?;
         // Loading may be slow, as from a network disk, and is no silence of the engine's.
         if *target != Target::Nvml {
             load::dcgm()?;
@@ -35,13 +36,18 @@ impl Lease {
         Ok(lease)
     }
 
+    /// The only way from a client to the state, since a forked child must not lock it.
+    pub(super) fn state(&self) -> Result<MutexGuard<'_, State>> {
+        check_process(&self.thread.target).map(|()| self.feed.state())
+    }
+
     /// Waits until `ready` gives something, or the worker has been stuck for the timeout, counted from `since` at most.
     pub(super) fn wait<T>(
         &self,
         since: Option<Instant>,
         mut ready: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<T> {
-        let mut state = self.feed.state();
+        let mut state = self.state()?;
         loop {
             if let Some(outcome) = ready(&mut state) {
                 return Ok(outcome);
@@ -59,7 +65,7 @@ impl Lease {
 
     /// Fails if the worker has been stuck for the timeout.
     pub(super) fn check_progress(&self) -> Result<()> {
-        let left = self.time_left(&self.feed.state(), None);
+        let left = self.time_left(&*self.state()?, None);
         left.map(drop).map_err(|timeout| self.silence(timeout))
     }
 
@@ -81,10 +87,12 @@ impl Lease {
         self.silence.get_or_init(explain).clone()
     }
 
-    /// Asks the worker to undo the wish.
+    /// Asks the worker to undo the wish. In a forked child, the wish is the parent's to undo.
     pub(super) fn close(&self) {
-        self.feed.update(|state| state.closed = true);
-        self.thread.wake();
+        if !threads::forked() {
+            self.feed.update(|state| state.closed = true);
+            self.thread.wake();
+        }
     }
 
     /// Undoes the wish, and waits until that is done.
@@ -93,6 +101,14 @@ impl Lease {
         let released = self.wait(None, |state| state.forgotten.then(|| state.released.take()))?;
         released.unwrap_or(Ok(())).map_err(|fault| self.thread.target.explain(fault))
     }
+}
+
+fn check_process(target: &Target) -> Result<()> {
+    if !threads::forked() {
+        return Ok(());
+    }
+    let library = if *target == Target::Nvml { Library::Nvml } else { Library::Dcgm };
+    Err(target.explain(Failure { library, ..Failure::forked() }.into()))
 }
 
 impl Drop for Lease {

@@ -24,7 +24,7 @@ pub(super) const SUPPORT_CALL: &str = "nvmlGpmQueryDeviceSupport";
 /// How many refused intervals in a row end a watch.
 const REFUSALS: u32 = 3;
 
-/// Every GPU and instance, numbered as DCGM numbers them.
+/// Every GPU and instance, numbered as DCGM numbers them where a GPU's instances are of one profile.
 fn inventory(gpus: &[Gpu]) -> Vec<Entity> {
     let mut all = Vec::new();
     for gpu in gpus {

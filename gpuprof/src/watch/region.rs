@@ -21,7 +21,7 @@ impl<'a> Region<'a> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         watcher.wait_for_values()?;
         let (id, now) = (NEXT.fetch_add(1, Ordering::Relaxed), Instant::now());
-        watcher.lease.feed.state().tallies.push(Tally {
+        watcher.lease.state()?.tallies.push(Tally {
             id,
             start: now,
             newest: now,
@@ -67,7 +67,7 @@ impl<'a> Region<'a> {
     }
 
     fn remove(&self) -> Option<Tally> {
-        let mut state = self.watcher.lease.feed.state();
+        let mut state = self.watcher.lease.state().ok()?;
         state.tallies.iter().position(|tally| tally.id == self.id).map(|at| state.tallies.swap_remove(at))
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use super::feed::Wish;
 use super::lease::Lease;
 use super::tap::Fault;
-use super::{Watch, Watcher, catalog, nvml};
+use super::{Watch, Watcher, catalog, nvml, threads};
 use crate::claim::{Claim, Use};
 use crate::device::EngineAddress;
 use crate::diagnosis::{self, Tried};
@@ -101,6 +101,7 @@ pub(super) fn start(watch: &Watch) -> Result<Watcher> {
             ) => {
                 return Err(target.explain(fault));
             }
+            Err(fault) if threads::forked() => return Err(target.explain(fault)),
             Err(fault) => faults.push((target, fault)),
         }
     }

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 static THREADS: Mutex<Vec<Arc<Thread>>> = Mutex::new(Vec::new());
 static ONE_RETIRED: Condvar = Condvar::new();
-/// The process that the threads are in. A forked child has none of them.
+/// The process that the threads are in, or 0 before the first.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -28,12 +28,17 @@ pub(super) struct Thread {
     progress: Mutex<Instant>,
 }
 
+/// Whether this process was forked from one that had watched. It has none of gpuprof's threads or libdcgm's, and any
+/// lock of theirs may be held for ever.
+pub(super) fn forked() -> bool {
+    let owner = OWNER.load(Ordering::Relaxed);
+    owner != 0 && owner != process::id()
+}
+
 /// Hands `feed` to the target's worker, which is started if there is none.
 pub(super) fn enlist(target: &Target, feed: Arc<Feed>) -> Result<Arc<Thread>> {
+    OWNER.store(process::id(), Ordering::Relaxed);
     let mut threads = lock(&THREADS);
-    if OWNER.swap(process::id(), Ordering::Relaxed) != process::id() {
-        threads.clear();
-    }
     if let Some(running) = threads.iter().find(|running| running.target == *target) {
         let mut arrivals = lock(&running.arrivals);
         // Attempts that gave up on a stuck worker must not pile up.
@@ -114,7 +119,7 @@ pub(super) fn stop_at_exit(occasion: &Once) {
 }
 
 extern "C" fn stop_all() {
-    if OWNER.load(Ordering::Relaxed) != process::id() || EXITING.swap(true, Ordering::Relaxed) {
+    if forked() || EXITING.swap(true, Ordering::Relaxed) {
         return;
     }
     let patience = |thread: &Arc<Thread>| match thread.target {

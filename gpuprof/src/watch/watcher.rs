@@ -6,7 +6,7 @@ use super::feed::State;
 use super::lease::Lease;
 use super::route::Target;
 use super::tap::Sampler;
-use super::{Reading, Region, Route, Watch};
+use super::{Reading, Region, Route, Watch, threads};
 use crate::Result;
 use crate::claim::Claim;
 
@@ -16,7 +16,8 @@ use crate::claim::Claim;
 /// [timeout](Watch::timeout), and it reconnects by itself. It ends only after the driver has refused the values, with
 /// [`PermissionDenied`](crate::Error::PermissionDenied) or [`Conflict`](crate::Error::Conflict).
 ///
-/// Dropping it never waits for a running engine.
+/// Dropping it never waits for a running engine. In a forked child it gives only an error, and leaves the parent's
+/// watch alone.
 #[derive(Debug)]
 #[must_use = "the watch stops when this is dropped"]
 pub struct Watcher {
@@ -24,13 +25,15 @@ pub struct Watcher {
     pub(super) freshness: Duration,
     route: Route,
     last_timeout: Option<Instant>,
+    /// The iterator has told that this is a forked child, and has nothing more.
+    is_spent: bool,
     _claim: Option<Claim>,
 }
 
 impl Watcher {
     pub(super) fn new(lease: Lease, watch: &Watch, claim: Option<Claim>) -> Self {
         let route = lease.thread.target.route();
-        Self { lease, freshness: watch.freshness(), route, last_timeout: None, _claim: claim }
+        Self { lease, freshness: watch.freshness(), route, last_timeout: None, is_spent: false, _claim: claim }
     }
 
     /// The route that it took.
@@ -43,9 +46,9 @@ impl Watcher {
     /// It is an error while the engine is gone or frozen.
     pub fn latest(&self) -> Result<Option<Reading>> {
         // Trouble comes first: after the watch has ended, its thread is gone, and so makes no progress.
-        self.lease.feed.state().check()?;
+        self.lease.state()?.check()?;
         self.lease.check_progress()?;
-        Ok(self.fresh(&self.lease.feed.state()).cloned())
+        Ok(self.fresh(&*self.lease.state()?).cloned())
     }
 
     /// Asks for the values that hold now, as a `/metrics` page would at each scrape.
@@ -93,7 +96,7 @@ impl Watcher {
 
     /// How many items the iterator has lost because it was not read. It keeps the newest 16.
     pub fn skipped(&self) -> u64 {
-        self.lease.feed.state().skipped
+        self.lease.state().map_or(0, |state| state.skipped)
     }
 
     /// Stops the watch, and waits until nothing of it is left in the engine, and an embedded engine has stopped.
@@ -114,10 +117,13 @@ impl Iterator for Watcher {
     type Item = Result<Reading>;
 
     fn next(&mut self) -> Option<Result<Reading>> {
+        if self.is_spent {
+            return None;
+        }
         let next = |state: &mut State| state.backlog.pop_front().map(Some).or(state.closed.then_some(None));
-        self.lease.wait(self.last_timeout, next).unwrap_or_else(|timeout| {
-            self.last_timeout = Some(Instant::now());
-            Some(Err(timeout))
+        self.lease.wait(self.last_timeout, next).unwrap_or_else(|error| {
+            (self.last_timeout, self.is_spent) = (Some(Instant::now()), threads::forked());
+            Some(Err(error))
         })
     }
 }
@@ -125,7 +131,7 @@ impl Iterator for Watcher {
 impl Drop for Watcher {
     fn drop(&mut self) {
         // An embedded engine gives up the counters within milliseconds, and the caller may want them next.
-        if self.route == Route::Embedded {
+        if self.route == Route::Embedded && !threads::forked() {
             self.lease.close();
             let feed = &self.lease.feed;
             let holding = |state: &mut State| state.released.is_none() && !state.forgotten;
