@@ -104,6 +104,7 @@ static GroupEntities4 entities_of(Module *module, unsigned group) {
 
 static int add(Module *module, WatchMessage *message) {
     SIM_CALL_AS("profilingWatch");
+    sim_stall();
     SIM_REQUIRE(message->interval_us >= 100000, "an interval under 100 ms gives invalid values");
     GroupEntities4 group = entities_of(module, message->group);
     for (unsigned i = 0; i < group.count; i++)

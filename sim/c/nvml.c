@@ -30,6 +30,7 @@ static int copy(const char *text, char *out, unsigned size) {
 
 int nvmlInit_v2(void) {
     SIM_CALL();
+    sim_stall();
     return 0;
 }
 

@@ -46,6 +46,7 @@ int nvmlGpmSampleFree(Sample *sample) {
 
 static int take(Device *device, Sample *sample) {
     if (!has_gpm(device)) return NOT_SUPPORTED;
+    sim_stall();
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     *sample = (Sample){device, sim_load(), now.tv_sec + now.tv_nsec / 1e9};

@@ -1,9 +1,11 @@
 /* The made-up load on the node, which NVML's GPM and DCGM's profiling module both report.
  *
- * A file named like the lock file, with ".load" added, holds the load in percent. Without one it is 100. */
+ * A file named like the lock file, with ".load" added, holds the load in percent. Without one it is 100.
+ * While there is one with ".stall" added, the calls that are slow on a real node do not return. */
 #pragma once
 
 #include <stdio.h>
+#include <unistd.h>
 
 #include "node.h"
 
@@ -27,6 +29,12 @@ static inline double sim_load(void) {
         fclose(file);
     }
     return percent / 100;
+}
+
+static inline void sim_stall(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.stall", sim_text_setting("LOCK") ?: "");
+    while (!access(path, F_OK)) usleep(10000);
 }
 
 /* Each GPU does 5% less than the first, and each MIG instance a further 0.5%, so that no two read the same. */

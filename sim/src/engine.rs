@@ -76,6 +76,25 @@ pub fn set_load(percent: u32) -> Result<()> {
     Ok(fs::rename(format!("{lock}.next"), format!("{lock}.load"))?)
 }
 
+/// While this lives, the simulated node's slow calls block: NVML's start, a GPM sample, and a profiling watch's set-up.
+#[derive(Debug)]
+pub struct Stall(String);
+
+impl Stall {
+    /// Stalls them in every process on the node.
+    pub fn start() -> Result<Self> {
+        let path = env::var("GPUPROF_SIM_LOCK").context("this needs a simulated node")? + ".stall";
+        fs::write(&path, "")?;
+        Ok(Self(path))
+    }
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
 /// Gives this process a loopback of its own, so that DCGM's default address can reach nobody else's engine.
 ///
 /// Call it before any thread starts. Where that cannot be done, the test is ignored.

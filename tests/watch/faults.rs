@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use gpuprof::watch::{PauseDcgm, Route, Watcher};
-use sim::engine::Engine;
+use sim::engine::{Engine, Stall};
 use sim::{Holder, Node, Test};
 
 use crate::common::*;
@@ -20,6 +20,9 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_killed_engine_on_a_socket", || killed(Engine::on_socket(&[])?)),
         Test::new("a_long_interval_does_not_delay_the_error", a_long_interval_does_not_delay_the_error),
         Test::new("a_frozen_engine", a_frozen_engine),
+        Test::new("a_slow_set_up_is_told_from_a_freeze", a_slow_set_up_is_told_from_a_freeze)
+            .on([Node::a100()])
+            .simulator_only(),
         Test::new("a_frozen_engine_strands_one_thread", a_frozen_engine_strands_one_thread),
         Test::new("exit_does_not_wait_for_a_frozen_engine", exit_does_not_wait_for_a_frozen_engine)
             .simulator_only(),
@@ -101,6 +104,28 @@ fn a_frozen_engine() -> Result {
             engine.restart()?
         }
         expect_recovery(&mut watcher, back);
+    }
+    Ok(())
+}
+
+fn a_slow_set_up_is_told_from_a_freeze() -> Result {
+    for engine in [Engine::on_tcp()?, Engine::on_socket(&[])?] {
+        let start = || {
+            let watch = dcp(through(&engine));
+            std::thread::spawn(move || watch.start())
+        };
+        let (stall, starting) = (Stall::start()?, start());
+        sleep(Duration::from_secs(6));
+        assert!(!starting.is_finished());
+        drop(stall);
+        starting.join().unwrap()?.finish()?;
+
+        let (_stall, starting) = (Stall::start()?, start());
+        sleep(Duration::from_millis(1500));
+        engine.freeze();
+        let frozen = Instant::now();
+        let error = starting.join().unwrap().unwrap_err();
+        assert!(status(&error) == Some(-11) && frozen.elapsed() < Duration::from_secs(4) + SLACK, "{error}");
     }
     Ok(())
 }

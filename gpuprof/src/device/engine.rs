@@ -1,11 +1,11 @@
 //! Where a DCGM host engine listens, and whether one does.
 
 use std::fmt;
-use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::io::{self, ErrorKind, Read};
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -40,19 +40,39 @@ impl EngineAddress {
 
     /// Whether something accepts a connection here. It needs no libdcgm, and takes no longer than `bound`.
     pub(crate) fn answers(&self, bound: Duration) -> io::Result<()> {
+        self.connect(bound).map(drop)
+    }
+
+    /// Whether the engine shows no sign of life within `bound`.
+    ///
+    /// The kernel accepts a connection for a frozen engine too, but only a running one hangs up on a client that has
+    /// nothing to say. It does so on a thread of its own, however busy it is with another request.
+    pub(crate) fn is_frozen(&self, bound: Duration) -> bool {
+        let deadline = Instant::now() + bound;
+        let hung_up = self.connect(bound).and_then(|mut socket| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            socket.set_nonblocking(false)?;
+            socket.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
+            socket.shutdown(Shutdown::Write)?;
+            socket.read_exact(&mut [0])
+        });
+        hung_up.is_err_and(|error| matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock))
+    }
+
+    fn connect(&self, bound: Duration) -> io::Result<Socket> {
         let (host, port) = match self {
             Self::Tcp { host, port } => (host.trim_matches(['[', ']']).to_owned(), *port),
             Self::Socket(path) => {
                 // A blocking connect would wait for as long as the backlog is full.
                 let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
                 socket.set_nonblocking(true)?;
-                return socket.connect(&SockAddr::unix(path)?).map_err(|error| match error.kind() {
+                return socket.connect(&SockAddr::unix(path)?).map(|()| socket).map_err(|error| match error.kind() {
                     ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
                     _ => error,
                 });
             }
         };
-        let connect = move |address: SocketAddr| TcpStream::connect_timeout(&address, bound).map(drop);
+        let connect = move |address: SocketAddr| TcpStream::connect_timeout(&address, bound).map(Socket::from);
         if let Ok(ip) = host.parse() {
             return connect(SocketAddr::new(ip, port));
         }

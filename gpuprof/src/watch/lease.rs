@@ -12,6 +12,10 @@ use super::threads::{self, Thread};
 use crate::load::{self, Failure, Library, Reason};
 use crate::{Error, Result};
 
+/// How often an engine is checked during a set-up, and how long it has to show life. Together they are the timeout.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_FOR: Duration = Duration::from_secs(3);
+
 /// A wish that a worker keeps true until this is dropped.
 #[derive(Debug)]
 pub(super) struct Lease {
@@ -59,7 +63,21 @@ impl Lease {
                     return Err(self.silence(timeout));
                 }
             };
-            state = self.feed.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+            let waited;
+            (state, waited) = (self.feed.changed.wait_timeout(state, left.min(CHECK_EVERY)))
+                .unwrap_or_else(PoisonError::into_inner);
+            // The long timeout of a set-up is for an engine that is at work on it.
+            let is_lenient = self.feed.timeout(state.setting_up) > self.feed.timeout(false);
+            if let Target::Engine(address) = &self.thread.target
+                && waited.timed_out()
+                && is_lenient
+            {
+                drop(state);
+                if address.is_frozen(CHECK_FOR) {
+                    return Err(self.silence(CHECK_EVERY + CHECK_FOR));
+                }
+                state = self.feed.state();
+            }
         }
     }
 

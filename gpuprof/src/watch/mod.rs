@@ -98,7 +98,8 @@ impl Watch {
 
     /// Sets how long the engine or the driver may stay silent before that is an error.
     ///
-    /// The default is 4 s, and 30 s for setting up the hardware, which is slow on a large node.
+    /// The default is 4 s, and 30 s for setting up the hardware, which is slow on a large node. An engine that freezes
+    /// meanwhile is still noticed in 4 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout.min(DAY)), ..self }
     }
