@@ -1,9 +1,12 @@
 //! Engines that die, freeze and come back, and calls that fail.
 
-use std::thread::sleep;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant, SystemTime};
 
-use gpuprof::watch::{PauseDcgm, Route, Watcher};
+use gpuprof::watch::{Blank, PauseDcgm, Route, Watch, Watcher};
 use sim::engine::{Engine, Stall};
 use sim::{Holder, Node, Test};
 
@@ -23,6 +26,8 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_slow_set_up_is_told_from_a_freeze", a_slow_set_up_is_told_from_a_freeze)
             .on([Node::a100()])
             .simulator_only(),
+        Test::new("a_stuck_driver_does_not_hang_a_poll", a_stuck_driver_does_not_hang_a_poll).simulator_only(),
+        Test::new("a_slow_engine_does_not_hang_the_iterator", a_slow_engine_does_not_hang_the_iterator),
         Test::new("a_frozen_engine_strands_one_thread", a_frozen_engine_strands_one_thread),
         Test::new("exit_does_not_wait_for_a_frozen_engine", exit_does_not_wait_for_a_frozen_engine)
             .simulator_only(),
@@ -112,7 +117,7 @@ fn a_slow_set_up_is_told_from_a_freeze() -> Result {
     for engine in [Engine::on_tcp()?, Engine::on_socket(&[])?] {
         let start = || {
             let watch = dcp(through(&engine));
-            std::thread::spawn(move || watch.start())
+            spawn(move || watch.start())
         };
         let (stall, starting) = (Stall::start()?, start());
         sleep(Duration::from_secs(6));
@@ -127,6 +132,45 @@ fn a_slow_set_up_is_told_from_a_freeze() -> Result {
         let error = starting.join().unwrap().unwrap_err();
         assert!(status(&error) == Some(-11) && frozen.elapsed() < Duration::from_secs(4) + SLACK, "{error}");
     }
+    Ok(())
+}
+
+fn a_stuck_driver_does_not_hang_a_poll() -> Result {
+    let watcher = dcp(Route::Nvml).timeout(TIMEOUT).start()?;
+    watcher.poll()?;
+    let stall = Stall::start()?;
+    eventually(|| matches!(watcher.poll(), Err(gpuprof::Error::Timeout { .. })));
+    drop(stall);
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+/// Each reply comes well within the timeout, and too late to show that its values are fresh.
+fn a_slow_engine_does_not_hang_the_iterator() -> Result {
+    static MILLISECONDS: AtomicU64 = AtomicU64::new(0);
+    let relay = |mut from: TcpStream, mut to: TcpStream| {
+        spawn(move || {
+            let mut buffer = vec![0; 1 << 20];
+            while let Ok(length @ 1..) = from.read(&mut buffer) {
+                sleep(Duration::from_millis(MILLISECONDS.load(Ordering::Relaxed)));
+                let _ = to.write_all(&buffer[..length]);
+            }
+            let _ = to.shutdown(Shutdown::Write);
+        })
+    };
+    let (engine, listener) = (Engine::on_tcp()?, TcpListener::bind("127.0.0.1:0")?);
+    let (route, address) = (Route::Engine(listener.local_addr()?.to_string()), engine.address().to_owned());
+    spawn(move || {
+        for near in listener.incoming().flatten() {
+            let far = TcpStream::connect(&address).unwrap();
+            relay(near.try_clone().unwrap(), far.try_clone().unwrap());
+            relay(far, near);
+        }
+    });
+    let mut watcher = Watch::new([TEMPERATURE]).every(FAST).route(route).timeout(10 * TIMEOUT).start()?;
+    next(&mut watcher)?;
+    MILLISECONDS.store(350, Ordering::Relaxed);
+    while next(&mut watcher)?.get(TEMPERATURE).unwrap().blank() != Some(Blank::Stale) {}
     Ok(())
 }
 

@@ -77,6 +77,11 @@ impl Feed {
         lock(&self.sampler)
     }
 
+    /// The sampler, unless it is in a call, which may never return.
+    pub(super) fn idle_sampler(&self) -> Option<MutexGuard<'_, Option<Sampler>>> {
+        self.sampler.try_lock().ok()
+    }
+
     pub(super) fn timeout(&self, setting_up: bool) -> Duration {
         self.timeout.unwrap_or(if setting_up { SETUP_TIMEOUT } else { DEFAULT_TIMEOUT })
     }

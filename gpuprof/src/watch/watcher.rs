@@ -59,7 +59,7 @@ impl Watcher {
         let (feed, thread) = (&self.lease.feed, &self.lease.thread);
         // No other process can stall these routes, and a trip to the worker would cost as much as the read.
         if !matches!(thread.target, Target::Engine(_))
-            && let Some(reading) = feed.sampler().as_mut().map(Sampler::read)
+            && let Some(reading) = feed.idle_sampler().and_then(|mut idle| idle.as_mut().map(Sampler::read))
         {
             return reading.map_err(|fault| thread.target.explain(fault));
         }

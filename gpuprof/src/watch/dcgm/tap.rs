@@ -202,7 +202,8 @@ impl Tap for EngineTap {
             }
         }
         self.last_read = Some(started);
-        if lost_track {
+        // An engine that is always this slow would otherwise never give a reading.
+        if lost_track && self.warming_until.is_none() {
             self.start_warming();
         }
         table.date(newest, self.freshness);
