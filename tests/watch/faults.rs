@@ -34,6 +34,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_restart_may_bring_other_instances", a_restart_may_bring_other_instances)
             .on([Node::h100().set("MIG", 7)]),
         Test::new("each_dcgm_call_may_fail", each_dcgm_call_may_fail).on([Node::a100()]).simulator_only(),
+        Test::new("an_embedded_start_may_fail", an_embedded_start_may_fail).simulator_only(),
         Test::new("each_nvml_call_may_fail", each_nvml_call_may_fail).on([Node::h100().set("MIG", 2)]),
     ]
 }
@@ -276,5 +277,16 @@ fn each_dcgm_call_may_fail() -> Result {
     sim::control::fail("dcgmEntitiesGetLatestValues", -3, 1);
     assert_eq!(status(&until_error(&mut watcher).0), Some(-3));
     assert_goes_on(&watcher);
+    Ok(())
+}
+
+fn an_embedded_start_may_fail() -> Result {
+    // SAFETY: this process has one thread.
+    unsafe { sim::engine::use_proxy() }?;
+    for call in ["dcgmInit", "dcgmVersionInfo", "dcgmStartEmbedded", "dcgmGetAllDevices"] {
+        sim::control::fail(call, -3, 1);
+        assert_eq!(status(&dcp(Route::Embedded).start().expect_err(call)), Some(-3), "{call}");
+    }
+    assert!(is_as_simulated(&next(&mut dcp(Route::Embedded).start()?)?));
     Ok(())
 }

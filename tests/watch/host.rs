@@ -25,7 +25,12 @@ pub fn tests() -> Vec<Test> {
             another_embedded_engine_is_a_conflict,
         ),
         Test::new("a_dead_engine_raises_no_sigpipe", a_dead_engine_raises_no_sigpipe),
-        Test::new("starts_and_stops_leak_nothing", starts_and_stops_leak_nothing),
+        Test::new("an_exit_stops_sampling_before_nvml_ends", an_exit_stops_sampling_before_nvml_ends)
+            .simulator_only(),
+        Test::new("forgotten_guards_harm_nothing", forgotten_guards_harm_nothing).simulator_only(),
+        Test::new("starts_and_stops_leak_nothing", starts_and_stops_leak_nothing)
+            .simulator_only()
+            .timeout(Duration::from_secs(600)),
         Test::new("a_forked_child_exits", a_forked_child_exits).simulator_only(),
         Test::new("a_forked_child_is_refused_and_undoes_nothing", a_forked_child_is_refused).simulator_only(),
         Test::new("a_forked_child_leaves_a_pause_alone", a_forked_child_leaves_a_pause_alone)
@@ -61,6 +66,33 @@ fn exit_while_watching() -> Result {
     let mut watcher = dcp(route).start()?;
     next(&mut watcher)?;
     std::process::exit(7)
+}
+
+/// An exit handler that was registered first runs last, as a library's destructors do.
+fn an_exit_stops_sampling_before_nvml_ends() -> Result {
+    extern "C" fn check() {
+        eventually(|| sim::control::live("gpm sample") == 0);
+    }
+    // SAFETY: the handler is a plain function, and a panic in it aborts.
+    unsafe { libc::atexit(check) };
+    let watcher = dcp(Route::Nvml).start()?;
+    assert!(sim::control::live("gpm sample") > 0);
+    mem::forget(watcher);
+    Ok(())
+}
+
+fn forgotten_guards_harm_nothing() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    for route in [Route::Nvml, Route::Embedded, through(&engine)] {
+        let watcher = dcp(route.clone()).start()?;
+        mem::forget(watcher.region()?);
+        mem::forget(watcher);
+        let later = dcp(route).start()?;
+        assert_goes_on(&later);
+        later.finish()?;
+    }
+    mem::forget(PauseDcgm::at(engine.address())?);
+    Ok(PauseDcgm::at(engine.address())?.finish()?)
 }
 
 fn embedding_prints_and_writes_nothing() -> Result {
@@ -104,13 +136,21 @@ fn a_dead_engine_raises_no_sigpipe() -> Result {
 
 fn starts_and_stops_leak_nothing() -> Result {
     let engine = Engine::on_socket(&[])?;
-    let cycle = || temperature(&engine).start()?.finish();
+    // Stopping an embedded engine takes a second, so one watch keeps it running.
+    let embedded = dcp(Route::Embedded).start()?;
     let counts = || ["fd", "task"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
-    cycle()?;
-    let before = counts();
-    (0..100).try_for_each(|_| cycle())?;
-    eventually(|| counts().iter().zip(before).all(|(&now, before)| now <= before));
-    Ok(())
+    // SAFETY: `mallinfo` has no preconditions.
+    let heap = || unsafe { libc::mallinfo() }.uordblks;
+    for route in [through(&engine), Route::Nvml, Route::Embedded] {
+        let cycle = |_| dcp(route.clone()).start()?.finish();
+        (0..20).try_for_each(cycle)?;
+        let (before, heap_before) = (counts(), heap());
+        (0..1000).try_for_each(cycle)?;
+        eventually(|| counts().iter().zip(before).all(|(&now, before)| now <= before));
+        let grown = heap() - heap_before;
+        assert!(grown < 100_000, "{route}: {grown} bytes");
+    }
+    Ok(embedded.finish()?)
 }
 
 /// Hands a forked child its copy of `value`, and checks that `work` ends there without a panic.

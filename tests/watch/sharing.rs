@@ -27,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("counters_and_an_embedded_watch_take_turns", counters_and_an_embedded_watch_take_turns)
             .on([Node::a100()]),
         test("a_pause_ends_on_a_panic_or_an_exit", a_pause_ends_on_a_panic_or_an_exit),
+        test("an_exit_waits_to_end_a_pause", an_exit_waits_to_end_a_pause),
         test("a_guard_resumes_after_a_kill", a_guard_resumes_after_a_kill),
         test("a_failed_resume_is_reported", a_failed_resume_is_reported),
         Test::role("pause", pause),
@@ -106,6 +107,21 @@ fn a_pause_ends_on_a_panic_or_an_exit() -> Result {
     let pauser = Holder::start(sim::role("pause").env("GPUPROF_DCGM_HOST", address))?;
     assert!(counters_are_free());
     pauser.release()?;
+    assert_goes_on(&watcher);
+    Ok(())
+}
+
+/// The worker is in a call when the exit begins, so it has yet to ask for the resumption.
+fn an_exit_waits_to_end_a_pause() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watcher = dcp(through(&engine)).start()?;
+    let pauser = Holder::start(sim::role("pause").env("GPUPROF_DCGM_HOST", engine.address()))?;
+    engine.freeze();
+    sleep(7 * FAST);
+    let exiting = std::thread::spawn(|| pauser.release());
+    sleep(7 * FAST);
+    engine.thaw();
+    exiting.join().unwrap()?;
     assert_goes_on(&watcher);
     Ok(())
 }

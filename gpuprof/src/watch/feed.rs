@@ -13,7 +13,7 @@ use crate::{Error, Result};
 pub(super) const BACKLOG: usize = 16;
 
 /// This leaves a second for the diagnosis, within the five that are promised.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(4);
 const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a client wants of a route for as long as it lives.

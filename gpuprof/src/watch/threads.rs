@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, Once, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, process, ptr, thread};
 
-use super::feed::{Feed, lock};
+use super::feed::{DEFAULT_TIMEOUT, Feed, lock};
 use super::route::Target;
 use super::worker::{LONGEST_SLEEP, Worker};
 use crate::{Error, Result};
@@ -26,6 +26,8 @@ pub(super) struct Thread {
     handle: OnceLock<thread::Thread>,
     arrivals: Mutex<Vec<Arc<Feed>>>,
     progress: Mutex<Instant>,
+    /// Whether it has a pause to end.
+    pub is_pausing: AtomicBool,
 }
 
 /// Whether this process was forked from one that had watched. It has none of gpuprof's threads or libdcgm's, and any
@@ -37,7 +39,9 @@ pub(super) fn forked() -> bool {
 
 /// Hands `feed` to the target's worker, which is started if there is none.
 pub(super) fn enlist(target: &Target, feed: Arc<Feed>) -> Result<Arc<Thread>> {
+    static ENLISTED: Once = Once::new();
     OWNER.store(process::id(), Ordering::Relaxed);
+    stop_at_exit(&ENLISTED);
     let mut threads = lock(&THREADS);
     if let Some(running) = threads.iter().find(|running| running.target == *target) {
         let mut arrivals = lock(&running.arrivals);
@@ -52,6 +56,7 @@ pub(super) fn enlist(target: &Target, feed: Arc<Feed>) -> Result<Arc<Thread>> {
         handle: OnceLock::new(),
         arrivals: Mutex::new(vec![feed]),
         progress: Mutex::new(Instant::now()),
+        is_pausing: AtomicBool::new(false),
     });
     let shared = new.clone();
     let spawned = thread::Builder::new().name("gpuprof-watch".into()).spawn(move || {
@@ -110,7 +115,7 @@ pub(super) fn exiting() -> bool {
     EXITING.load(Ordering::Relaxed)
 }
 
-/// Stops the workers at exit, before the destructors that libdcgm has registered so far run beside its threads.
+/// Stops the workers at exit, before the destructors that NVML and libdcgm have registered so far run beside them.
 ///
 /// Each kind of set-up registers more of those, so each has an `occasion` of its own.
 pub(super) fn stop_at_exit(occasion: &Once) {
@@ -125,6 +130,8 @@ extern "C" fn stop_all() {
     let patience = |thread: &Arc<Thread>| match thread.target {
         // It takes a second to stop, and 4.x aborts the exit if it has not.
         Target::Embedded => Duration::from_secs(5),
+        // The engine would stay paused for the whole node.
+        _ if thread.is_pausing.load(Ordering::Relaxed) => DEFAULT_TIMEOUT,
         _ if thread.last_progress().elapsed() > 2 * LONGEST_SLEEP => Duration::ZERO,
         _ => Duration::from_millis(250),
     };

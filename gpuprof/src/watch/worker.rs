@@ -1,6 +1,7 @@
 //! The loop that serves every client of one route: it sets them up, reads for them, and reconnects.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -47,6 +48,8 @@ impl Worker {
                 let due = Some(Instant::now());
                 self.clients.push(Client { id: self.next_id, feed, started: false, attached: false, due });
             }
+            let is_pausing = self.clients.iter().any(|client| matches!(client.feed.wish, Wish::Pause));
+            self.thread.is_pausing.store(is_pausing, Ordering::Relaxed);
             self.dismiss_closed();
             if self.clients.is_empty() {
                 match self.thread.retire() {
