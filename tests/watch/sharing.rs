@@ -79,6 +79,9 @@ fn a_pause_lends_the_counters() -> Result {
     assert!(!counters_are_free());
     let (first, second) = (PauseDcgm::at(engine.address())?, PauseDcgm::at(engine.address())?);
     eventually(|| watcher.poll().unwrap().get(Field::SM_ACTIVE).unwrap().blank() == Some(Blank::NoData));
+    // Blanks from a pause do not end a watch, as those from a refusal do.
+    sleep(20 * FAST);
+    watcher.poll()?;
     first.finish()?;
     assert!(counters_are_free());
     drop(second);

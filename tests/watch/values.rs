@@ -35,6 +35,10 @@ pub fn tests() -> Vec<Test> {
         Test::new("an_engine_may_see_more_gpus", an_engine_may_see_more_gpus).on([Node::h100().gpus(2)]),
         Test::new("denied_gpm_ends_the_watch", || refused(3)).on([refusing(4)]),
         Test::new("busy_gpm_ends_the_watch", || refused(4)).on([refusing(19)]),
+        Test::new("an_engine_that_alone_is_refused_ends_the_watch", || only_the_engine_is_refused(3))
+            .simulator_only(),
+        Test::new("a_blank_engine_out_of_sight_ends_the_watch", || only_the_engine_is_refused(4))
+            .on([Node::a100().fail("nvmlInit_v2", 9, 0)]),
         Test::new("failing_gpm_is_an_error_until_it_works", failing_gpm_is_an_error_until_it_works)
             .on([refusing(15)]),
         Test::new("gpm_that_turns_busy_ends_the_watch", gpm_that_turns_busy_ends_the_watch).simulator_only(),
@@ -174,6 +178,16 @@ fn refused(exit_status: u8) -> Result {
         sleep(31 * FAST);
         assert_eq!(watcher.latest().unwrap_err().exit_status(), exit_status);
     }
+    Ok(())
+}
+
+fn only_the_engine_is_refused(exit_status: u8) -> Result {
+    let refusing = [("GPUPROF_SIM_CHIP", "GH100"), ("GPUPROF_SIM_FAIL", "nvmlGpmSampleGet:4:0")];
+    let engine = Engine::on_socket(&refusing)?;
+    let mut items: Vec<_> = dcp(through(&engine)).every(3 * FAST).start()?.take(100).collect();
+    let error = items.pop().unwrap().unwrap_err();
+    assert!(error.exit_status() == exit_status && !error.diagnosis().unwrap().is_certain(), "{error}");
+    assert!(items.iter().flatten().flat_map(|reading| reading.samples()).all(|sample| sample.count() == 0));
     Ok(())
 }
 

@@ -32,10 +32,19 @@ pub(super) fn dcgm_fault(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> 
         dcgm::MAX_LIMIT => Cause::HostEngineFull,
         dcgm::PAUSED => Cause::HostEnginePaused,
         dcgm::GPU_IS_LOST | dcgm::RESET_REQUIRED => Cause::GpuLost,
+        dcgm::NO_DATA if attempt.call.is_some() => return Some(blank_gpm(host, attempt)),
         _ if attempt.what == What::WatchStandalone => return as_client(host, attempt, status),
         _ => return as_engine(host, attempt, status),
     };
     Some(cause.proven())
+}
+
+/// An engine got only blanks from GPM. On a GPU of this host, the watch has seen NVML give it a sample, so GPM is free.
+fn blank_gpm(host: &Host<'_>, attempt: &Attempt) -> Verdict {
+    match attempt.what {
+        What::WatchStandalone if host.all_have_gpm() => Cause::HostEngineUnprivileged.likely(),
+        _ => Cause::GpmBusy.likely(),
+    }
 }
 
 /// The privilege that counts is the engine's, never this process's.

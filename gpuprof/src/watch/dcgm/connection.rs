@@ -83,6 +83,11 @@ impl Connection {
         }
     }
 
+    /// Whether DCP fields come from GPM on a GPU of this major compute capability. 3.x uses it on Hopper alone.
+    pub(super) fn uses_gpm(&self, major: i64) -> bool {
+        major == 9 || (major > 9 && self.dcgm.version > 3)
+    }
+
     pub(super) fn gpus(&self) -> Result<impl Iterator<Item = u32> + use<>, Failure> {
         let dcgm = self.dcgm;
         let (ids, count) = output(([0; DCGM_MAX_NUM_DEVICES as usize], 0), |(ids, count)| {

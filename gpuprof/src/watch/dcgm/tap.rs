@@ -3,15 +3,16 @@
 //! An engine gives its last sample for ever with no sign of its age, and its clock may be another machine's. So a
 //! value is fresh only if its timestamp was lately seen to change.
 
-use std::fmt;
+use std::{fmt, mem};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dcgm_sys::{DCGM_ST_NO_PERMISSION, dcgmFieldValue_v2, dcgmGroupEntityPair_t};
+use dcgm_sys::{DCGM_ST_NO_DATA, DCGM_ST_NO_PERMISSION, dcgmFieldValue_v2, dcgmGroupEntityPair_t, dcgmReturn_t};
 
 use super::connection::{Connection, Key, MAX_ENTITIES, MAX_FIELDS, Origin};
 use super::decode::decode;
+use super::inventory;
 use crate::Error;
 use crate::load::{Failure, Library, Reason};
 use crate::watch::reading::{Cell, Layout, Table};
@@ -26,6 +27,8 @@ struct Slot {
     fresh_until: u64,
     /// It has a sample that no reading has had yet.
     is_new: bool,
+    /// How many samples in a row came on time. A late one is blank on GPM, whose baseline the engine has dropped.
+    punctual: u8,
     /// The field is not measured for so small an entity.
     is_too_small: bool,
     never_ages: bool,
@@ -49,6 +52,8 @@ pub(in crate::watch) struct EngineTap {
     /// When the next reading should be ready; unknown while waiting for one that is late.
     due: Option<Instant>,
     blank_since: Option<Instant>,
+    /// The last check found that the engine samples GPM, and gets only blanks.
+    was_tried_in_vain: bool,
 }
 
 impl EngineTap {
@@ -89,6 +94,7 @@ impl EngineTap {
             warming_until: None,
             due: None,
             blank_since: None,
+            was_tried_in_vain: false,
         };
         tap.read(&mut Table::new(tap.layout.clone(), tap.interval))?;
         Ok(tap)
@@ -108,29 +114,38 @@ impl EngineTap {
         (moment - self.made).as_nanos() as u64
     }
 
-    /// Fails if the profiling fields have been blank for three intervals, and the driver gives a reason.
+    /// Fails if the profiling fields have been blank for three intervals and the driver gives a reason, or for six in
+    /// which the engine has tried GPM on time.
     fn check_refusal(&mut self, cells: &[Cell], now: Instant) -> Result<(), Fault> {
         let fields = self.layout.fields.iter().cycle();
-        let blanks = cells
-            .iter()
-            .zip(fields)
-            .filter(|(_, field)| field.is_profiling())
-            .map(|(cell, _)| cell.value.blank());
-        let mut blanks = blanks.filter(|&blank| blank != Some(Blank::Unsupported));
-        if blanks.clone().next().is_none() || blanks.clone().any(|blank| blank.is_none()) {
-            self.blank_since = None;
-        } else if now - *self.blank_since.get_or_insert(now) >= 3 * self.interval + Duration::from_millis(300)
-        {
-            self.blank_since = None;
-            let denied = Failure::new(
-                Library::Dcgm,
-                "dcgmEntitiesGetLatestValues",
-                Reason::Status(DCGM_ST_NO_PERMISSION.0),
-            );
-            let denied = blanks.all(|blank| blank == Some(Blank::Denied)).then_some(Fault::Refused(denied));
-            return nvml::refusal(&self.layout.entities).or(denied).map_or(Ok(()), Err);
+        let profiled = cells.iter().zip(&self.slots).zip(fields).filter(|(_, field)| field.is_profiling());
+        let mut blanks = profiled
+            .map(|((cell, slot), _)| (cell.value.blank(), slot))
+            .filter(|&(blank, _)| blank != Some(Blank::Unsupported));
+        if blanks.clone().next().is_none() || blanks.clone().any(|(blank, _)| blank.is_none()) {
+            (self.blank_since, self.was_tried_in_vain) = (None, false);
+            return Ok(());
         }
-        Ok(())
+        if now - *self.blank_since.get_or_insert(now) < 3 * self.interval + Duration::from_millis(300) {
+            return Ok(());
+        }
+        self.blank_since = None;
+        if let Some(refusal) = nvml::refusal(&self.layout.entities) {
+            return Err(refusal);
+        }
+        let refused = |status: dcgmReturn_t| {
+            Fault::Refused(Failure::new(Library::Dcgm, "dcgmEntitiesGetLatestValues", Reason::Status(status.0)))
+        };
+        if blanks.clone().all(|(blank, _)| blank == Some(Blank::Denied)) {
+            return Err(refused(DCGM_ST_NO_PERMISSION));
+        }
+        // One round is not enough: a tool that had GPM may have just let go.
+        let is_tried = blanks.all(|(_, slot)| slot.punctual >= 2 && slot.fresh_until > self.nanoseconds(now));
+        let is_in_vain = is_tried && inventory::has_gpm(&self.engine, &self.layout.entities)?;
+        match mem::replace(&mut self.was_tried_in_vain, is_in_vain) && is_in_vain {
+            true => Err(refused(DCGM_ST_NO_DATA)),
+            false => Ok(()),
+        }
     }
 }
 
@@ -165,6 +180,7 @@ impl Tap for EngineTap {
 
     fn read(&mut self, table: &mut Table) -> Result<(), Fault> {
         let started = Instant::now();
+        let latest = (self.interval * 5 / 2).as_micros() as u64;
         let (mut newest, mut lost_track) = (0, false);
         for at in 0..self.reads.len() {
             let (rows, columns) = self.reads[at].clone();
@@ -186,6 +202,8 @@ impl Tap for EngineTap {
                     if lost_track {
                         (slot.stamp, slot.fresh_until) = (raw.ts, 0);
                     } else if raw.ts != slot.stamp {
+                        let is_late = raw.ts.abs_diff(slot.stamp) > latest;
+                        slot.punctual = if is_late { 0 } else { slot.punctual.saturating_add(1) };
                         (slot.stamp, slot.fresh_until, slot.is_new) = (raw.ts, fresh_until, true);
                     }
                     cell.microseconds = raw.ts.try_into().unwrap_or(0);
