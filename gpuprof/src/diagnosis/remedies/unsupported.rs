@@ -4,15 +4,20 @@ use super::Advice;
 use crate::diagnosis::host::{Host, VOLTA};
 
 pub(super) fn dcp(host: &Host<'_>) -> Advice {
-    let has_counters = !host.gpus.iter().all(|gpu| gpu.is_before(VOLTA));
-    Advice::new("DCGM has no DCP fields for a GeForce, or for a GPU older than Volta")
-        .say_if(has_counters, "CUPTI counters measure the same for each kernel:")
-        .paste(if has_counters {
-            "gpuprof run --metrics sm__throughput.avg.pct_of_peak_sustained_elapsed -- PROGRAM"
-        } else {
-            ""
-        })
-        .say_if(host.gpus.iter().any(|gpu| !gpu.lacks_dcp()), "Or watch only the GPUs that have them.")
+    let lacking = host.gpus.iter().filter(|gpu| gpu.lacks_dcp()).count();
+    let advice = match lacking {
+        0 => Advice::new("this release of DCGM has no DCP fields for this GPU")
+            .say("If it is a data-centre GPU that is newer than the engine, upgrade DCGM."),
+        _ => Advice::new("DCGM has no DCP fields for a GeForce, or for a GPU older than Volta"),
+    };
+    let advice = match host.gpus.is_empty() || host.gpus.iter().any(|gpu| !gpu.is_before(VOLTA)) {
+        true => advice
+            .say("CUPTI counters measure the same for each kernel:")
+            .paste("gpuprof run --metrics sm__throughput.avg.pct_of_peak_sustained_elapsed -- PROGRAM"),
+        false => advice,
+    };
+    advice
+        .say_if((1..host.gpus.len()).contains(&lacking), "Or watch only the GPUs that have them.")
         .say("Tracing works on this GPU, as do DCGM's other fields, such as 203 for utilisation.")
 }
 

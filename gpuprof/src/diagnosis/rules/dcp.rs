@@ -26,7 +26,9 @@ pub(super) fn dcgm_fault(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> 
             return holder::busy_or_denied(host, attempt).or(Some(Cause::CountersHeldElsewhere.likely()));
         }
         dcgm::MODULE_NOT_LOADED => return module_not_loaded(host, attempt),
-        dcgm::PROFILING_NOT_SUPPORTED if host.gpus.iter().any(Gpu::lacks_dcp) => Cause::GpuLacksDcp,
+        dcgm::PROFILING_NOT_SUPPORTED => {
+            return Some(Cause::GpuLacksDcp.proven_if(host.gpus.iter().any(Gpu::lacks_dcp)));
+        }
         dcgm::PROFILING_MULTI_PASS => Cause::SeveralPasses,
         dcgm::GROUP_INCOMPATIBLE => Cause::MixedGpuModels,
         dcgm::MAX_LIMIT => Cause::HostEngineFull,

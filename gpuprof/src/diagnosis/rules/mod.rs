@@ -144,10 +144,7 @@ fn kind(attempt: &Attempt, verdict: &Verdict) -> Kind {
         | (Library::Dcgm, Some(dcgm::REQUIRES_ROOT | dcgm::NO_PERMISSION)) => Kind::Permission,
         (Library::Cuda, Some(cuda::NOT_SUPPORTED))
         | (Library::Cupti, Some(cupti::NOT_SUPPORTED))
-        | (
-            Library::Dcgm,
-            Some(dcgm::NOT_SUPPORTED | dcgm::GPU_NOT_SUPPORTED | dcgm::PROFILING_NOT_SUPPORTED),
-        ) => Kind::Unsupported,
+        | (Library::Dcgm, Some(dcgm::NOT_SUPPORTED | dcgm::GPU_NOT_SUPPORTED)) => Kind::Unsupported,
         _ => verdict.cause.kind(),
     }
 }
