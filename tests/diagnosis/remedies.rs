@@ -10,6 +10,7 @@ pub fn tests() -> Vec<sim::Test> {
         the_wheel_fits_the_driver_and_the_gpu,
         an_engine_is_joined_or_paused,
         the_facts_that_a_fix_needs_are_in_it,
+        many_processes_take_one_line,
     ]
 }
 
@@ -81,5 +82,15 @@ fn the_facts_that_a_fix_needs_are_in_it() {
         .env("LD_LIBRARY_PATH", "/a:/cuda/stubs/:/b")
         .cuda(34)
         .advises(&["export LD_LIBRARY_PATH=/a:/b"], &[]);
+    let closed = "options nvidia NVreg_RestrictProfilingToAdminUsers=1\n";
+    user().file("/etc/modprobe.d/z.conf", closed).counters(35).advises(&["/etc/modprobe.d/z.conf sets"], &[]);
     assert!(root().counters(12345).first().evidence()[0].contains("12345"));
+}
+
+fn many_processes_take_one_line() {
+    let crowded = (0..30).fold(root().runs("ncu"), |facts, _| facts.runs("nv-hostengine"));
+    assert_eq!(
+        crowded.counters(26).first().evidence()[1..3],
+        ["ncu runs as pid 4100", "nv-hostengine runs 30 times, as pid 4101, 4102, 4103 and others"]
+    );
 }

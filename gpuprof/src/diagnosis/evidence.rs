@@ -8,6 +8,7 @@ use super::{Cause, Kind, Library, status};
 
 /// The most lines that one list of facts gives.
 const MOST: usize = 40;
+const MOST_PIDS: usize = 3;
 
 pub(super) fn of(host: &Host<'_>, case: &Case<'_>) -> Vec<String> {
     use Cause::*;
@@ -175,9 +176,16 @@ impl Lines<'_> {
     fn others(&mut self) -> &mut Self {
         let host = self.host;
         let names = [known::PROFILERS, known::ENGINES, known::MPS].concat();
-        let running = host.running(&names).map(|process| match process.pid {
-            Some(pid) => format!("{} runs as pid {pid}", process.name),
-            None => format!("{} runs", process.name),
+        let running = names.iter().filter_map(|&name| {
+            let processes: Vec<_> = host.running(&[name]).collect();
+            let name = &processes.first()?.name;
+            let pids = processes.iter().filter_map(|process| Some(process.pid?.to_string()));
+            let pids = pids.take(MOST_PIDS).collect::<Vec<_>>().join(", ");
+            Some(match processes.len() {
+                _ if pids.is_empty() => format!("{name} runs"),
+                ..=MOST_PIDS => format!("{name} runs as pid {pids}"),
+                count => format!("{name} runs {count} times, as pid {pids} and others"),
+            })
         });
         self.add(running)
             .add(host.snapshot.host_engine.iter().map(|at| format!("a host engine listens at {at}")))

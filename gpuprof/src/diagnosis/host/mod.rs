@@ -37,6 +37,8 @@ pub(super) struct Host<'a> {
     pub restricted: Option<bool>,
     /// The file whose setting would open the counters at the module's next load.
     pub option_file: Option<&'a str>,
+    /// The file whose setting keeps them closed, and could override a new one.
+    pub restricting_file: Option<&'a str>,
     pub capability_node: Option<String>,
     pub user_namespace: bool,
     pub uid: Option<u32>,
@@ -73,6 +75,7 @@ impl<'a> Host<'a> {
             kernel_driver: file(known::DRIVER_VERSION).and_then(parse::dotted_number),
             restricted: admin_only.and_then(|value| value.parse::<u64>().ok()).map(|value| value == 1),
             option_file: last_setting.and_then(|(path, value)| (value == 0).then_some(path)),
+            restricting_file: last_setting.and_then(|(path, value)| (value == 1).then_some(path)),
             capability_node: file(known::PROFILER_DEVICE).and_then(parse::capability_node),
             user_namespace: file(known::UID_MAP).is_some_and(|text| !parse::is_identity(text)),
             uid: id("Uid"),

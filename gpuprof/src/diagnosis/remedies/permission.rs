@@ -237,6 +237,13 @@ impl Advice {
         advice
             .paste(format!("echo 'options nvidia {option}' | sudo tee /etc/modprobe.d/nvidia-profiling.conf"))
             .paste(REBUILD)
+            .say_if(
+                host.restricting_file.is_some(),
+                format!(
+                    "{} sets the option to 1. Take that out first, or it may override this.",
+                    word(host.restricting_file, "A file in /etc/modprobe.d")
+                ),
+            )
     }
 
     fn still_works(self, host: &Host<'_>, case: &Case<'_>) -> Self {
