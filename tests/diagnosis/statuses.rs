@@ -91,6 +91,9 @@ fn of_cupti() -> Vec<(Facts, &'static str)> {
         (root().counters(None).with("trouble", "in-process"), "conflict/in-process-conflict"),
         (root().counters(None).with("trouble", "crashed"), "other/library-crashed"),
         (root().counters(None).with("trouble", "no-answer"), "other/no-answer"),
+        (root().counters(None).with("trouble", "cut-off"), "warning/out-of-time"),
+        (root().remove(&["libraries"]).counters(None).with("trouble", "cut-off"), "other/no-answer"),
+        (user().trace(None).with("trouble", "cut-off").embedded(-29), "permission/admin-only warning/out-of-time"),
         (root().counters(None).with("trouble", "of-a-later-release"), "other/unknown"),
     ]
 }
@@ -117,6 +120,7 @@ fn of_watches() -> Vec<(Facts, &'static str)> {
         (root().engine().standalone(-11), "other/host-engine-frozen"),
         (root().engine().standalone(-21), "other/host-engine-frozen?"),
         (root().engine().standalone(None).with("trouble", "no-answer"), "other/host-engine-frozen?"),
+        (root().engine().standalone(None).with("trouble", "cut-off"), "other/host-engine-frozen?"),
         (root().engine().standalone(-24), "other/host-engine-full"),
         (root().engine().standalone(-54), "other/host-engine-paused"),
         (root().engine().standalone(None).with("trouble", "blank"), "other/fields-blank"),

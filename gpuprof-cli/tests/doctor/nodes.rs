@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpuprof::watch::{Field, PauseDcgm, Route, Watch};
-use sim::engine::{self, Engine};
+use sim::engine::{self, Engine, Stall};
 use sim::{Cupti, Node, Test};
 
 use crate::{Run, doctor, isolate, patient};
@@ -46,6 +46,11 @@ pub fn tests() -> Vec<Test> {
         on("a_paused_engine", Node::a100(), a_paused_engine),
         on("an_unprivileged_engine", Node::a100(), an_unprivileged_engine),
         on("a_missing_engine", Node::h100(), a_missing_engine),
+        on("a_slow_driver", Node::h100().gpus(8), a_slow_driver),
+        on("a_slow_engine", Node::a100(), || {
+            let _engine = default_engine(&[]);
+            a_slow_driver();
+        }),
         on("a_frozen_engine", Node::a100(), || a_frozen_engine("host-engine-frozen", 1)),
         on("a_frozen_engine_beside_nvml", Node::h100(), || a_frozen_engine("watch-nvml", 0)),
     ]
@@ -110,6 +115,14 @@ fn a_missing_engine() {
     for address in ["127.0.0.1:6000", "/no/such/socket", "not an address"] {
         Run::of(patient().env("GPUPROF_DCGM_HOST", address)).assert(["ok", "ok", "no-host-engine"], 1);
     }
+}
+
+fn a_slow_driver() {
+    let _stall = Stall::start().unwrap();
+    // As long as a run can be and still count as short, so that a loaded machine gets as far as the driver.
+    let run = Run::of(&mut doctor(&["--json", "--timeout", "9"]));
+    assert_eq!((run.checks()[2], run.status), ("out-of-time", 0), "{:#}", run.json);
+    assert!(run.json["checks"][2]["works"].is_null());
 }
 
 fn a_frozen_engine(dcp: &str, status: i32) {

@@ -19,7 +19,7 @@ pub enum Kind {
     Setup,
     /// Any other failure.
     Other,
-    /// Nothing failed, but the host is set up in a way that deserves a look.
+    /// Nothing is known to have failed, but something deserves a look.
     Warning,
 }
 
@@ -179,8 +179,10 @@ causes! {
     FieldsBlank = "fields-blank", Other;
     /// One of the doctor's probes crashed.
     LibraryCrashed = "library-crashed", Other;
-    /// One of the doctor's probes ran out of time.
+    /// One of the doctor's probes hung, or took longer than a healthy driver should.
     NoAnswer = "no-answer", Other;
+    /// One of the doctor's probes was given less time than a healthy driver can need.
+    OutOfTime = "out-of-time", Warning;
     /// The job sees GPUs that it was not given.
     GpusNotAllocated = "gpus-not-allocated", Warning;
     /// Yama's `ptrace_scope` slows transfers between ranks.

@@ -72,7 +72,7 @@ pub(super) fn of(host: &Host<'_>, case: &Case<'_>) -> Vec<String> {
         | FieldsBlank => lines.others().variables(&["GPUPROF_DCGM_HOST"]),
         GpusNotAllocated => lines.variables(&["NVIDIA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE"]).uuids(),
         PtraceRestricted => lines.file(known::PTRACE_SCOPE).variables(warnings::RANKS).efa(),
-        InProcessConflict => &mut lines,
+        InProcessConflict | OutOfTime => &mut lines,
         LibraryCrashed | NoAnswer | Unknown => {
             let libraries: Vec<_> = case.attempts.iter().map(|attempt| attempt.library).collect();
             lines.libraries(&libraries).driver().gpus();
@@ -95,6 +95,7 @@ fn outcome(attempt: &Attempt) -> String {
         (None, Some(Trouble::InProcess)) => "gpuprof refused to start it".into(),
         (None, Some(Trouble::Crashed)) => format!("the probe crashed while using {library}"),
         (None, Some(Trouble::NoAnswer)) => format!("{library} did not answer in time"),
+        (None, Some(Trouble::CutOff)) => format!("{library} was still at work when the time was up"),
         (None, Some(Trouble::NotStarted)) => "the probe could not be started".into(),
         (None, Some(Trouble::Blank)) => "no field had a value".into(),
         (None, Some(Trouble::Other)) => "it did not finish".into(),

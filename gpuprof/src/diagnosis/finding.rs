@@ -119,7 +119,7 @@ impl Diagnosis {
         self.0.holder.as_ref()
     }
 
-    /// The library that failed. A warning has none.
+    /// The library that failed. A warning about the host has none.
     pub fn library(&self) -> Option<Library> {
         Some(self.0.attempts.first()?.library)
     }

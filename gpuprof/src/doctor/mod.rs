@@ -27,9 +27,12 @@ pub use running::serve;
 
 use crate::device::EngineAddress;
 use crate::diagnosis::Snapshot;
-use crate::diagnosis::snapshot::{Gathering, Source};
+use crate::diagnosis::snapshot::{Gathering, Source, Trouble};
 use probe::Probe;
 use running::{Outcome, Running};
+
+/// With less time than this, a healthy driver on many GPUs may not have started.
+const AMPLE: Duration = Duration::from_secs(10);
 
 /// Tries each capability in this process, in under two seconds. [`Doctor`] has the options.
 pub fn doctor() -> Report {
@@ -58,7 +61,7 @@ impl Doctor {
         Self { timeout: Duration::from_secs(2), child: None }
     }
 
-    /// Bounds the whole run, to a day at most. A probe that runs out of time is a finding.
+    /// Bounds the whole run, to a day at most. A probe that runs out of time is a warning, or from 10 s on a failure.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(Duration::from_secs(86_400)), ..self }
     }
@@ -88,7 +91,7 @@ impl Doctor {
         let mut outcomes = Vec::new();
         let mut free = self.child.is_some() || trace.wait(counters_due);
         if free {
-            let counters = self.start(Probe::Counters).finish(counters_due);
+            let counters = self.start(Probe::Counters).finish(counters_due, self.lateness());
             free = counters.let_go;
             outcomes.push(counters);
         }
@@ -96,8 +99,8 @@ impl Doctor {
         if free {
             outcomes.extend(self.watch(&snapshot, due));
         }
-        outcomes.insert(0, trace.finish(due));
-        outcomes.insert(0, facts.finish(due));
+        outcomes.insert(0, trace.finish(due, self.lateness()));
+        outcomes.insert(0, facts.finish(due, self.lateness()));
 
         outcomes.into_iter().for_each(|outcome| outcome.add_to(&mut snapshot));
         Report::from(snapshot)
@@ -118,9 +121,14 @@ impl Doctor {
             // A route that hangs leaves time for the next.
             let share = if routes.peek().is_some() { 0.6 } else { 1.0 };
             let now = Instant::now();
-            outcomes.push(self.start(route).finish(now + due.saturating_duration_since(now).mul_f64(share)));
+            let due = now + due.saturating_duration_since(now).mul_f64(share);
+            outcomes.push(self.start(route).finish(due, self.lateness()));
         }
         outcomes
+    }
+
+    fn lateness(&self) -> Trouble {
+        if self.timeout < AMPLE { Trouble::CutOff } else { Trouble::NoAnswer }
     }
 
     fn start(&self, probe: Probe) -> Running {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::counters::Counters;
+use crate::device::EngineAddress;
 use crate::diagnosis::snapshot::{Attempt, Installed, Source, Trouble, installed};
 use crate::diagnosis::{Library, Snapshot, Tried, without_facts};
 use crate::trace::Tracer;
@@ -13,6 +14,8 @@ use crate::{Error, load};
 
 /// The shortest that gives valid values.
 const INTERVAL: Duration = Duration::from_millis(100);
+/// How long an engine has to show that it runs. The watch is tried either way.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Probe {
@@ -75,6 +78,11 @@ impl Probe {
         let step = Attempt::worked(tried, library);
         if loaded {
             tell(Note::Step(step.clone()));
+            if let Self::Engine(address) = self
+                && address.parse().is_ok_and(|address: EngineAddress| !address.is_frozen(SIGN_OF_LIFE))
+            {
+                tell(Note::Step(step.clone().setting_up()));
+            }
         }
         let mut watcher = None;
         let attempts = match without_facts(|| self.try_it(&mut watcher)) {

@@ -107,7 +107,7 @@ impl Report {
         let cause = finding.map(Diagnosis::cause);
         let works = match cause {
             None => route.map(|_| true),
-            Some(Cause::NoAnswer) => None,
+            Some(Cause::NoAnswer | Cause::OutOfTime) => None,
             Some(_) => Some(false),
         };
         Check { capability, works, route: route.filter(|route| route.is_watch()), cause }

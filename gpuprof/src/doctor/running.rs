@@ -104,7 +104,8 @@ impl Running {
         }
     }
 
-    pub(super) fn finish(mut self, deadline: Instant) -> Outcome {
+    /// `late` is the trouble of a probe that has not ended by `deadline`.
+    pub(super) fn finish(mut self, deadline: Instant, late: Trouble) -> Outcome {
         let ended = self.wait(deadline);
         let killed = self.child.is_some();
         let status = self.child.take().and_then(end);
@@ -118,7 +119,7 @@ impl Running {
             let last_words = self.last_words.take().map(|line| format!("its last line: {line}"));
             self.cut_short(Trouble::Crashed, status.into_iter().chain(last_words).collect());
         } else {
-            self.cut_short(Trouble::NoAnswer, Vec::new());
+            self.cut_short(late, Vec::new());
         }
         self.outcome
     }

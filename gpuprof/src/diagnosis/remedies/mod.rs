@@ -116,12 +116,9 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
                  in GPUPROF_CUPTI_LIB or GPUPROF_DCGM_LIB.",
             )
             .report(),
-        NoAnswer => Advice::new("the probe ran out of time, so it is not known whether this works")
-            .say(
-                "A healthy driver can take seconds to start, on many GPUs or with persistence mode \
-                 off. Give it longer:",
-            )
-            .paste("gpuprof doctor --timeout 60")
+        OutOfTime => Advice::new("the doctor's time was too short to tell whether this works").give_longer(),
+        NoAnswer => Advice::new("the probe got no answer, so it is not known whether this works")
+            .give_longer()
             .say("If that runs out too, look for a GPU fault:")
             .paste(FAULT_LOG),
         Unknown if case.kind == Kind::Permission => permission::unexplained(host, case).report(),
@@ -135,6 +132,14 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
 const FAULT_LOG: &str = "sudo dmesg | grep -e Xid -e NVRM";
 
 impl Advice {
+    fn give_longer(self) -> Self {
+        self.say(
+            "A healthy driver can take seconds to start, on many GPUs or with persistence mode \
+             off. Give it longer:",
+        )
+        .paste("gpuprof doctor --timeout 60")
+    }
+
     fn report(self) -> Self {
         self.say("To ask an administrator or report a bug, save the facts:")
             .paste("gpuprof doctor --save snapshot.json")

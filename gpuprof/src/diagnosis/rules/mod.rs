@@ -89,10 +89,7 @@ fn judge(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
             return Some(Verdict { holder, ..Cause::InProcessConflict.proven() });
         }
         Some(Trouble::Crashed) => return Some(Cause::LibraryCrashed.proven()),
-        Some(Trouble::NoAnswer) if attempt.what == What::WatchStandalone && !attempt.is_loading() => {
-            return Some(Cause::HostEngineFrozen.likely());
-        }
-        Some(Trouble::NoAnswer) => return Some(Cause::NoAnswer.proven()),
+        Some(Trouble::NoAnswer | Trouble::CutOff) => return Some(unanswered(host, attempt)),
         Some(Trouble::Blank) => return Some(Cause::FieldsBlank.proven()),
         Some(Trouble::Other)
             if attempt.what == What::WatchStandalone && host.snapshot.host_engine.is_none() =>
@@ -108,6 +105,20 @@ fn judge(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
         Library::Nvml => dcp::nvml_fault(host, attempt),
         Library::Dcgm => dcp::dcgm_fault(host, attempt),
     })
+}
+
+/// A probe that ran out of time shows a fault only if a healthy host would have been faster.
+fn unanswered(host: &Host<'_>, attempt: &Attempt) -> Verdict {
+    let is_client = attempt.what == What::WatchStandalone;
+    // Finding the libraries waits for no GPU.
+    let may_be_slow = attempt.trouble == Some(Trouble::CutOff) && host.snapshot.libraries.is_some();
+    match attempt.call {
+        // It got no further than waiting for the engine's first sign of life.
+        None if is_client => Cause::HostEngineFrozen.likely(),
+        _ if may_be_slow => Cause::OutOfTime.proven(),
+        _ if is_client && !attempt.is_loading() => Cause::HostEngineFrozen.likely(),
+        _ => Cause::NoAnswer.proven(),
+    }
 }
 
 /// How far a watch got before this stopped it.
@@ -130,6 +141,7 @@ fn urgency(cause: Cause, kind: Kind) -> u8 {
         | Cause::DeviceNodeDenied
         | Cause::GpuLost => 0,
         Cause::Unknown | Cause::NoAnswer if kind == Kind::Other => 2,
+        Cause::OutOfTime => 3,
         _ => 1,
     }
 }

@@ -49,6 +49,8 @@ pub(crate) enum Trouble {
     NotStarted,
     Crashed,
     NoAnswer,
+    /// It was stopped sooner than a healthy driver may answer.
+    CutOff,
     Blank,
     #[serde(other)]
     Other,
@@ -112,6 +114,11 @@ impl Attempt {
 
     pub(crate) fn is_loading(&self) -> bool {
         self.call.as_deref() == Some("dlopen")
+    }
+
+    /// The step of a watch that sets it up, once its engine has shown life.
+    pub(crate) fn setting_up(self) -> Self {
+        Self { call: Some("dcgmWatchFields".into()), ..self }
     }
 
     /// The same attempt, had it ended with no status.
