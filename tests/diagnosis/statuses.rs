@@ -89,6 +89,7 @@ fn of_cupti() -> Vec<(Facts, &'static str)> {
         (root().counters(27), "unsupported/unknown"),
         (root().counters(12345), "other/unknown"),
         (root().counters(None).with("trouble", "in-process"), "conflict/in-process-conflict"),
+        (root().counters(None).with("trouble", "forked"), "conflict/forked-child"),
         (root().counters(None).with("trouble", "crashed"), "other/library-crashed"),
         (root().counters(None).with("trouble", "no-answer"), "other/no-answer"),
         (root().counters(None).with("trouble", "cut-off"), "warning/out-of-time"),

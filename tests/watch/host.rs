@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, mem, panic, ptr};
 
 use gpuprof::Error;
+use gpuprof::diagnosis::Cause;
 use gpuprof::watch::{PauseDcgm, Route, Watch};
 use sim::engine::Engine;
 use sim::{Node, Test};
@@ -179,7 +180,7 @@ fn a_forked_child_exits() -> Result {
 fn a_forked_child_is_refused() -> Result {
     let engine = Engine::on_socket(&[])?;
     let is_refusal = |error: Option<Error>| {
-        assert!(matches!(&error, Some(Error::Conflict(why)) if why.remedy().contains("fork")), "{error:?}");
+        assert!(matches!(&error, Some(Error::Conflict(why)) if why.cause() == Cause::ForkedChild), "{error:?}");
     };
     for route in [Route::Nvml, Route::Embedded, through(&engine)] {
         let watcher = dcp(route.clone()).start()?;

@@ -105,6 +105,8 @@ causes! {
     SecondSubscriber = "second-subscriber", Conflict;
     /// Another use of gpuprof in this process rules this one out.
     InProcessConflict = "in-process-conflict", Conflict;
+    /// This process was forked from one that had profiled or watched.
+    ForkedChild = "forked-child", Conflict;
     /// The GPU takes one process at a time, or none.
     GpuExclusive = "gpu-exclusive", Conflict;
     /// DCGM gives no DCP fields on this GPU.

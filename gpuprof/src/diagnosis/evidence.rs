@@ -72,7 +72,7 @@ pub(super) fn of(host: &Host<'_>, case: &Case<'_>) -> Vec<String> {
         | FieldsBlank => lines.others().variables(&["GPUPROF_DCGM_HOST"]),
         GpusNotAllocated => lines.variables(&["NVIDIA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE"]).uuids(),
         PtraceRestricted => lines.file(known::PTRACE_SCOPE).variables(warnings::RANKS).efa(),
-        InProcessConflict | OutOfTime => &mut lines,
+        InProcessConflict | ForkedChild | OutOfTime => &mut lines,
         LibraryCrashed | NoAnswer | Unknown => {
             let libraries: Vec<_> = case.attempts.iter().map(|attempt| attempt.library).collect();
             lines.libraries(&libraries).driver().gpus();
@@ -92,7 +92,7 @@ fn outcome(attempt: &Attempt) -> String {
         },
         (None, Some(Trouble::NotLoaded)) => format!("the {library} library could not be loaded"),
         (None, Some(Trouble::MissingSymbol)) => format!("the {library} library has no function {call}"),
-        (None, Some(Trouble::InProcess)) => "gpuprof refused to start it".into(),
+        (None, Some(Trouble::InProcess | Trouble::Forked)) => "gpuprof refused to start it".into(),
         (None, Some(Trouble::Crashed)) => format!("the probe crashed while using {library}"),
         (None, Some(Trouble::NoAnswer)) => format!("{library} did not answer in time"),
         (None, Some(Trouble::CutOff)) => format!("{library} was still at work when the time was up"),

@@ -123,15 +123,16 @@ pub(super) fn subscriber(host: &Host<'_>, case: &Case<'_>) -> Advice {
 }
 
 pub(super) fn in_process(case: &Case<'_>) -> Advice {
-    let holder = described(case, "another use of gpuprof");
-    let advice = Advice::new(format!("this cannot start beside {holder}"));
-    if holder.contains("forked") {
-        return advice
-            .say("CUPTI does not survive a fork. Profile in the parent, or have the child exec a program.");
-    }
-    advice.say(
+    Advice::new(format!("this cannot start beside {}", described(case, "another use of gpuprof"))).say(
         "Counters run alone: not beside other counters, a trace or an embedded watch. Finish \
          or drop the first before you start the second.",
+    )
+}
+
+pub(super) fn forked() -> Advice {
+    Advice::new("this process was forked from one that had used gpuprof").say(
+        "The threads of CUPTI and of a watch do not survive a fork. Profile in the parent, fork \
+         before the first use, or have the child exec a program.",
     )
 }
 

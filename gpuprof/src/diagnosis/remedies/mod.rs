@@ -68,6 +68,7 @@ pub(super) fn advise(host: &Host<'_>, case: &Case<'_>) -> Advice {
         CountersHeldElsewhere | GpmBusy => conflict::elsewhere(host, case),
         SecondSubscriber => conflict::subscriber(host, case),
         InProcessConflict => conflict::in_process(case),
+        ForkedChild => conflict::forked(),
         GpuExclusive => conflict::exclusive(),
 
         GpuLacksDcp => unsupported::dcp(host),

@@ -88,6 +88,7 @@ fn judge(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
             let holder = attempt.holder.as_deref().map(|name| Holder::new(name, None, None));
             return Some(Verdict { holder, ..Cause::InProcessConflict.proven() });
         }
+        Some(Trouble::Forked) => return Some(Cause::ForkedChild.proven()),
         Some(Trouble::Crashed) => return Some(Cause::LibraryCrashed.proven()),
         Some(Trouble::NoAnswer | Trouble::CutOff) => return Some(unanswered(host, attempt)),
         Some(Trouble::Blank) => return Some(Cause::FieldsBlank.proven()),

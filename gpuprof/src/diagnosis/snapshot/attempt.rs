@@ -45,6 +45,7 @@ pub(crate) enum Trouble {
     NotLoaded,
     MissingSymbol,
     InProcess,
+    Forked,
     /// This and the rest are a probe's.
     NotStarted,
     Crashed,
@@ -101,7 +102,8 @@ impl Attempt {
             Reason::Status(_) => (None, Vec::new()),
             Reason::NotLoaded(places) => (Some(Trouble::NotLoaded), places),
             Reason::MissingSymbol => (Some(Trouble::MissingSymbol), Vec::new()),
-            _ => (Some(Trouble::InProcess), Vec::new()),
+            Reason::InProcess => (Some(Trouble::InProcess), Vec::new()),
+            Reason::Forked => (Some(Trouble::Forked), Vec::new()),
         };
         let (call, holder) = (Some(failure.call.to_owned()), failure.holder);
         Self { status, call, trouble, holder, details, ..Self::worked(tried, failure.library) }
@@ -139,6 +141,6 @@ impl Attempt {
     }
 
     pub(crate) fn is_in_process(&self) -> bool {
-        self.trouble == Some(Trouble::InProcess)
+        matches!(self.trouble, Some(Trouble::InProcess | Trouble::Forked))
     }
 }
