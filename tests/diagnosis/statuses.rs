@@ -94,7 +94,10 @@ fn of_cupti() -> Vec<(Facts, &'static str)> {
         (root().counters(None).with("trouble", "no-answer"), "other/no-answer"),
         (root().counters(None).with("trouble", "cut-off"), "warning/out-of-time"),
         (root().remove(&["libraries"]).counters(None).with("trouble", "cut-off"), "other/no-answer"),
-        (user().trace(None).with("trouble", "cut-off").embedded(-29), "permission/admin-only warning/out-of-time"),
+        (
+            user().trace(None).with("trouble", "cut-off").embedded(-29),
+            "permission/admin-only warning/out-of-time",
+        ),
         (root().counters(None).with("trouble", "of-a-later-release"), "other/unknown"),
     ]
 }

@@ -26,7 +26,8 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_slow_set_up_is_told_from_a_freeze", a_slow_set_up_is_told_from_a_freeze)
             .on([Node::a100()])
             .simulator_only(),
-        Test::new("a_stuck_driver_does_not_hang_a_poll", a_stuck_driver_does_not_hang_a_poll).simulator_only(),
+        Test::new("a_stuck_driver_does_not_hang_a_poll", a_stuck_driver_does_not_hang_a_poll)
+            .simulator_only(),
         Test::new("a_slow_engine_does_not_hang_the_iterator", a_slow_engine_does_not_hang_the_iterator),
         Test::new("a_frozen_engine_strands_one_thread", a_frozen_engine_strands_one_thread),
         Test::new("exit_does_not_wait_for_a_frozen_engine", exit_does_not_wait_for_a_frozen_engine)

@@ -180,7 +180,10 @@ fn a_forked_child_exits() -> Result {
 fn a_forked_child_is_refused() -> Result {
     let engine = Engine::on_socket(&[])?;
     let is_refusal = |error: Option<Error>| {
-        assert!(matches!(&error, Some(Error::Conflict(why)) if why.cause() == Cause::ForkedChild), "{error:?}");
+        assert!(
+            matches!(&error, Some(Error::Conflict(why)) if why.cause() == Cause::ForkedChild),
+            "{error:?}"
+        );
     };
     for route in [Route::Nvml, Route::Embedded, through(&engine)] {
         let watcher = dcp(route.clone()).start()?;

@@ -66,13 +66,16 @@ impl EngineAddress {
                 // A blocking connect would wait for as long as the backlog is full.
                 let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
                 socket.set_nonblocking(true)?;
-                return socket.connect(&SockAddr::unix(path)?).map(|()| socket).map_err(|error| match error.kind() {
+                return socket.connect(&SockAddr::unix(path)?).map(|()| socket).map_err(|error| match error
+                    .kind()
+                {
                     ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
                     _ => error,
                 });
             }
         };
-        let connect = move |address: SocketAddr| TcpStream::connect_timeout(&address, bound).map(Socket::from);
+        let connect =
+            move |address: SocketAddr| TcpStream::connect_timeout(&address, bound).map(Socket::from);
         if let Ok(ip) = host.parse() {
             return connect(SocketAddr::new(ip, port));
         }

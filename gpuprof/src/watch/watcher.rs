@@ -33,7 +33,14 @@ pub struct Watcher {
 impl Watcher {
     pub(super) fn new(lease: Lease, watch: &Watch, claim: Option<Claim>) -> Self {
         let route = lease.thread.target.route();
-        Self { lease, freshness: watch.freshness(), route, last_timeout: None, is_spent: false, _claim: claim }
+        Self {
+            lease,
+            freshness: watch.freshness(),
+            route,
+            last_timeout: None,
+            is_spent: false,
+            _claim: claim,
+        }
     }
 
     /// The route that it took.

@@ -47,7 +47,8 @@ pub(super) fn has_gpm(engine: &Connection, entities: &[Entity]) -> Result<bool, 
     let is_sampled = |entity: &&Entity| {
         entity.kind != EntityKind::GpuInstance || parts.iter().any(|part| is_in(part, entity))
     };
-    let gpus: Vec<Key> = entities.iter().filter(is_sampled).map(|entity| Key(EntityKind::Gpu, entity.gpu)).collect();
+    let gpus: Vec<Key> =
+        entities.iter().filter(is_sampled).map(|entity| Key(EntityKind::Gpu, entity.gpu)).collect();
     let capabilities = facts(engine, &gpus, COMPUTE_CAPABILITY)?;
     Ok(capabilities.iter().any(|value| matches!(value, Value::Integer(both) if engine.uses_gpm(both >> 16))))
 }

@@ -3,12 +3,14 @@
 //! An engine gives its last sample for ever with no sign of its age, and its clock may be another machine's. So a
 //! value is fresh only if its timestamp was lately seen to change.
 
-use std::{fmt, mem};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
-use dcgm_sys::{DCGM_ST_NO_DATA, DCGM_ST_NO_PERMISSION, dcgmFieldValue_v2, dcgmGroupEntityPair_t, dcgmReturn_t};
+use dcgm_sys::{
+    DCGM_ST_NO_DATA, DCGM_ST_NO_PERMISSION, dcgmFieldValue_v2, dcgmGroupEntityPair_t, dcgmReturn_t,
+};
 
 use super::connection::{Connection, Key, MAX_ENTITIES, MAX_FIELDS, Origin};
 use super::decode::decode;
@@ -134,7 +136,11 @@ impl EngineTap {
             return Err(refusal);
         }
         let refused = |status: dcgmReturn_t| {
-            Fault::Refused(Failure::new(Library::Dcgm, "dcgmEntitiesGetLatestValues", Reason::Status(status.0)))
+            Fault::Refused(Failure::new(
+                Library::Dcgm,
+                "dcgmEntitiesGetLatestValues",
+                Reason::Status(status.0),
+            ))
         };
         if blanks.clone().all(|(blank, _)| blank == Some(Blank::Denied)) {
             return Err(refused(DCGM_ST_NO_PERMISSION));
