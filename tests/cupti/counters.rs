@@ -375,6 +375,11 @@ fn the_configuration_is_built_once_and_decodes_are_shared() {
     }
     assert_eq!(control::calls("cuptiProfilerHostGetConfigImage"), 1);
     assert_eq!(control::calls("cuptiRangeProfilerDecodeData"), 3 * 8);
+
+    let profiling = Counters::new([BLOCKS]).start().unwrap();
+    let pushes = control::calls("cuCtxPushCurrent_v2");
+    profiling.take().unwrap();
+    assert_eq!((pushes, control::calls("cuCtxPushCurrent_v2")), (3, 3));
 }
 
 fn counters_run_beside_callbacks_but_not_beside_counters() {

@@ -267,6 +267,9 @@ impl Session {
         let drain = |bench: &mut Bench| {
             let Some(profiler) = &bench.profiler else { return Ok(()) };
             profiler.lifeline.check()?;
+            if keep && bench.undecoded.is_empty() {
+                return Ok(());
+            }
             let context = profiler.context;
             let work = || if keep { self.decode(bench) } else { self.release(bench) };
             // SAFETY: the context cannot go while the bench is locked.
