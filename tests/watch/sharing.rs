@@ -158,8 +158,8 @@ fn blocks_launched(vectors: &mut Vectors) -> gpuprof::Result<Option<f64>> {
 fn counters_run_under_a_pause() -> Result {
     let (engine, mut vectors) = (Engine::on_socket(&[])?, Vectors::new()?);
     let watcher = start_or_ignore(dcp(through(&engine)))?;
-    // Whether GPM stands in the way of counters is for a GPU to show.
-    if sim::simulated() {
+    // From Hopper on, DCP fields come from GPM, which takes no lock.
+    if vectors.stream.context().compute_capability()?.0 < 9 {
         let error = blocks_launched(&mut vectors).unwrap_err();
         assert!(matches!(&error, Error::Conflict(why) if why.remedy().contains("PauseDcgm")), "{error}");
     }
