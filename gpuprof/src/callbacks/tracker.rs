@@ -54,15 +54,24 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    /// Adds the callbacks that feed this tracker.
-    pub(crate) fn attach(self: &Arc<Self>, cupti: &Cupti, mut callbacks: Callbacks) -> Callbacks {
+    /// The callbacks that feed this tracker. `before_capture` runs when a capture counts as under way, but has not begun.
+    pub(crate) fn callbacks(
+        self: &Arc<Self>,
+        cupti: &Cupti,
+        before_capture: impl Fn() + Clone + Send + Sync + 'static,
+    ) -> Callbacks {
+        let mut callbacks = Callbacks::new();
         // Ends are enabled first, or a capture could be seen to begin and never to end.
         for prefix in [END].into_iter().chain(BEGIN) {
             for function in functions::all(cupti).iter().filter(|function| function.name.starts_with(prefix))
             {
                 let (tracker, per_thread) = (self.clone(), function.name.ends_with("_ptsz"));
+                let before_capture = before_capture.clone();
                 callbacks = callbacks.on_driver_calls([function.call.1], move |call| {
                     tracker.on_capture_call(call, prefix == END, per_thread);
+                    if prefix != END && call.site() == Site::Enter {
+                        before_capture();
+                    }
                 });
             }
         }

@@ -1,7 +1,7 @@
 //! Gives one thread a GPU to itself from a launch's entry to its exit.
 //!
 //! While the profiler is started, CUPTI makes a range of every kernel in the context, and ranges are paired with
-//! launches by order alone. So launches that are not profiled must keep out meanwhile. The two ends are separate
+//! launches by order alone. So a launch that is not profiled must keep out, or stop it first. The two ends are separate
 //! callbacks, which is why this is not an `RwLock`.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,6 +11,8 @@ use crate::callbacks::{Lifeline, this_thread};
 
 /// How soon a waiting thread notices that CUPTI has shut itself down.
 const POLL: Duration = Duration::from_millis(100);
+/// How long a lift waits for the launches that it lets go.
+const CLEARING: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 struct State {
@@ -18,6 +20,8 @@ struct State {
     passing: Vec<usize>,
     /// Threads that wait to own it. They go first, or a busy program would keep them out for ever.
     queued: usize,
+    /// Threads that have had to wait, and have not left yet.
+    held_up: Vec<usize>,
     lifted: bool,
 }
 
@@ -34,9 +38,13 @@ impl Gate {
     }
 
     /// Lets everyone through from now on, as CUPTI's end also does. Once callbacks stop, whoever is inside never leaves.
+    ///
+    /// It waits for those that were held up, whose kernels would else turn up unannounced in the next profile.
     pub(super) fn lift(&self) {
-        self.lock().lifted = true;
+        let mut state = self.lock();
+        state.lifted = true;
         self.changed.notify_all();
+        drop(self.changed.wait_timeout_while(state, CLEARING, |state| !state.held_up.is_empty()));
     }
 
     /// Enters alone, unless the gate is lifted. False if others were still inside after `timeout`.
@@ -47,6 +55,7 @@ impl Gate {
         state = self.wait(state, timeout, busy);
         state.queued -= 1;
         if !state.lifted && busy(&state) {
+            state.held_up.retain(|&thread| thread != this_thread());
             self.changed.notify_all();
             return false;
         }
@@ -54,11 +63,12 @@ impl Gate {
         true
     }
 
-    /// Enters beside others who only pass. After `timeout` it enters regardless, since the program must go on; a range
-    /// too many is noticed at the next decode.
-    pub(super) fn pass(&self, timeout: Duration) {
+    /// Enters beside others who only pass. After `timeout` it enters regardless, since the program must go on, and
+    /// returns false; a range too many is noticed at the next decode.
+    pub(super) fn pass(&self, timeout: Duration) -> bool {
         let mut state = self.wait(self.lock(), timeout, |state| state.owner.is_some() || state.queued > 0);
         state.passing.push(this_thread());
+        state.owner.is_none()
     }
 
     pub(super) fn is_owned_here(&self) -> bool {
@@ -70,6 +80,7 @@ impl Gate {
         let (mut state, me) = (self.lock(), this_thread());
         state.owner.take_if(|owner| *owner == me);
         state.passing.retain(|&thread| thread != me);
+        state.held_up.retain(|&thread| thread != me);
         self.changed.notify_all();
     }
 
@@ -84,6 +95,9 @@ impl Gate {
         busy: fn(&State) -> bool,
     ) -> MutexGuard<'a, State> {
         let began = Instant::now();
+        if !state.lifted && busy(&state) {
+            state.held_up.push(this_thread());
+        }
         while !state.lifted && busy(&state) && began.elapsed() < timeout {
             let step = timeout.saturating_sub(began.elapsed()).min(POLL);
             state = self.changed.wait_timeout(state, step).unwrap_or_else(PoisonError::into_inner).0;

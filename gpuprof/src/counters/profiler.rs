@@ -134,6 +134,10 @@ impl Profiler {
         .map(drop)
     }
 
+    pub(super) fn is_started(&self) -> bool {
+        self.started
+    }
+
     pub(super) fn start(&mut self) -> Result<(), Failure> {
         // SAFETY: the object is live.
         unsafe { on_object!(self.cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params {})) }?;

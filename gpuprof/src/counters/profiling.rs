@@ -12,7 +12,7 @@ use crate::claim::{Claim, Use};
 use crate::context::{self, Primary};
 use crate::diagnosis::Tried;
 use crate::load::{self, Cuda, Cupti, Failure};
-use crate::{Callbacks, Domains, Error, Result};
+use crate::{Domains, Error, Result};
 
 /// Counters being collected. Dropping it ends that, and discards whatever was not streamed.
 #[must_use = "dropping it ends the profile"]
@@ -53,8 +53,8 @@ impl Profiling {
         let (cuda, cupti, claim) = prepare(&counters).map_err(explain)?;
         let Counters { request, filter, timeout } = counters;
         let session = Arc::new(Session::new(cuda, cupti, request.clone(), filter, timeout, sink));
-        let (launches, resources) = (session.clone(), session.clone());
-        let callbacks = session.tracker.attach(cupti, Callbacks::new());
+        let (launches, resources, captures) = (session.clone(), session.clone(), session.clone());
+        let callbacks = session.tracker.callbacks(cupti, move || captures.before_capture());
         let callbacks = callbacks.around_launches(move |call| launches.on_launch(call)).on(
             Domains::RESOURCE,
             move |event| {

@@ -15,7 +15,7 @@ use super::{Counters, Values};
 use crate::callbacks::{self, Event, Resource, Subscription, Tracker};
 use crate::diagnosis::Tried;
 use crate::load::{self, Failure};
-use crate::{Callbacks, Domains, Error, Result, context};
+use crate::{Domains, Error, Result, context};
 
 /// Each range takes memory on the host and on the GPU.
 const MAX_RANGES: usize = 10_000;
@@ -176,7 +176,7 @@ fn replay(
     let (profiler, launches) = (slot.clone(), slot.clone());
     let (strayed, thread) = (Arc::new(AtomicBool::new(false)), callbacks::this_thread());
     let strays = strayed.clone();
-    let callbacks = tracker.attach(cupti, Callbacks::new()).on(Domains::RESOURCE, move |event| {
+    let callbacks = tracker.callbacks(cupti, || {}).on(Domains::RESOURCE, move |event| {
         if let Event::Resource(Resource::ContextDestroying(context)) = event {
             lock(&slot).take_if(|profiler| profiler.context == *context);
         }

@@ -1,4 +1,7 @@
 //! Per-kernel profiling, as it happens inside the launch callbacks.
+//!
+//! The profiler stays started over a run of profiled launches, and each stop is followed by its decode. NVIDIA documents
+//! no other way for kernels to share a decode. A launch that is not profiled ends the run, and so does a stream capture.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,7 +32,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One GPU. Only the gate's owner locks the bench.
+/// One GPU. The bench is changed only from inside the gate.
 struct Gpu {
     gate: Gate,
     bench: Mutex<Bench>,
@@ -44,6 +47,13 @@ struct Bench {
     running: Option<(Origin, Quiet)>,
     undecoded: Vec<Origin>,
     oldest: Option<Instant>,
+}
+
+impl Bench {
+    /// The context whose kernels are all being counted.
+    fn counting(&self) -> Option<Context> {
+        self.profiler.as_ref().filter(|profiler| profiler.is_started()).map(|profiler| profiler.context)
+    }
 }
 
 pub(super) struct Session {
@@ -115,7 +125,9 @@ impl Session {
         };
         let index = self.is_open().then(|| lock(&self.selector).select(&name, thread, obstacle)).flatten();
         let (Some(index), Some(grid), Some(block)) = (index, launch.grid(), launch.block()) else {
-            gpu.gate.pass(self.timeout);
+            if gpu.gate.pass(self.timeout) {
+                self.end_run(&gpu, context);
+            }
             return Ok(());
         };
         if !gpu.gate.own(self.timeout) {
@@ -124,22 +136,43 @@ impl Session {
             return Ok(());
         }
         // Both may have changed during the wait.
-        if !self.is_open() {
-            return Ok(());
-        }
-        let Some(quiet) = self.tracker.quiet(Duration::ZERO) else {
-            lock(&self.selector).skip(&name, SkipReason::Capture);
+        let Some(quiet) = self.tracker.quiet(Duration::ZERO).filter(|_| self.is_open()) else {
+            if self.is_open() {
+                lock(&self.selector).skip(&name, SkipReason::Capture);
+            }
+            self.end_run(&gpu, context);
             return Ok(());
         };
         // SAFETY: as above.
         let (context, stream) = unsafe { live.ids(launch.stream()) }?;
         let mut bench = lock(&gpu.bench);
-        let profiler = self.profiler_for(&mut bench, live)?;
-        profiler.start()?;
+        let profiler = self.started_on(&mut bench, live)?;
         let (chip, process) = (profiler.plan.chip.clone(), Process::this());
         bench.running =
             Some((Origin { index, name, process, chip, device, context, stream, grid, block }, quiet));
         Ok(())
+    }
+
+    /// Stops counting the kernels of `context`. A profiler that fails to stop is given up.
+    fn end_run(&self, gpu: &Gpu, context: Context) {
+        let mut bench = lock(&gpu.bench);
+        if bench.counting() == Some(context)
+            && let Err(fault) = self.decode(&mut bench)
+        {
+            self.note(Err(fault));
+            *bench = Bench::default();
+        }
+    }
+
+    /// Ends every run while the capture that is about to begin cannot yet be broken by it.
+    pub(super) fn before_capture(&self) {
+        for gpu in self.all_gpus() {
+            let Some(context) = lock(&gpu.bench).counting() else { continue };
+            if gpu.gate.own(self.timeout) {
+                self.end_run(&gpu, context);
+                gpu.gate.leave();
+            }
+        }
     }
 
     fn exit(&self, launched: bool) {
@@ -158,10 +191,7 @@ impl Session {
     }
 
     fn end_range(&self, bench: &mut Bench, launched: bool) -> Result<(), Fault> {
-        let (Some((origin, _quiet)), Some(profiler)) = (bench.running.take(), &mut bench.profiler) else {
-            return Ok(());
-        };
-        profiler.stop()?;
+        let Some((origin, _quiet)) = bench.running.take() else { return Ok(()) };
         exit::go_first(After::Launch);
         bench.undecoded.extend(launched.then_some(origin));
         let overdue =
@@ -176,8 +206,8 @@ impl Session {
         Ok(())
     }
 
-    /// A profiler on `context`, with room for a launch.
-    fn profiler_for<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a mut Profiler, Fault> {
+    /// A started profiler on `context`, with room for a launch.
+    fn started_on<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a mut Profiler, Fault> {
         if bench.profiler.as_ref().is_some_and(|profiler| profiler.context != context.context) {
             self.release(bench)?;
         } else if bench.undecoded.len() >= BATCH {
@@ -194,6 +224,9 @@ impl Session {
                 Profiler::enable(self.cupti, plan.clone(), context, Mode::PerKernel { capacity: BATCH })
             }?),
         };
+        if !profiler.is_started() {
+            profiler.start()?;
+        }
         exit::go_first(After::Enabling);
         Ok(profiler)
     }
@@ -201,7 +234,14 @@ impl Session {
     fn decode(&self, bench: &mut Bench) -> Result<(), Fault> {
         let origins = std::mem::take(&mut bench.undecoded);
         bench.oldest = None;
-        let Some(profiler) = bench.profiler.as_mut().filter(|_| !origins.is_empty()) else { return Ok(()) };
+        let Some(profiler) = bench.profiler.as_mut().filter(|profiler| profiler.is_started()) else {
+            return Ok(());
+        };
+        profiler.stop()?;
+        if origins.is_empty() {
+            // A run of no kernels has nothing to decode, and the next one gets a new profiler.
+            return Ok(bench.profiler.take().map_or(Ok(()), Profiler::close)?);
+        }
         let values = profiler.take_kernels(origins.len())?;
         exit::go_first(After::Decode);
         let kernels = origins.into_iter().zip(values).map(|(origin, values)| Kernel { origin, values });
@@ -246,18 +286,8 @@ impl Session {
             self.tracker.found_capture(context.context, Stream::LEGACY);
         }
         let gpu = self.gpu(context.device()?);
-        let probed = self.alone(
-            &gpu,
-            Duration::ZERO,
-            |bench| {
-                let profiler = self.profiler_for(bench, context)?;
-                profiler.start()?;
-                profiler.stop()?;
-                Ok(())
-            },
-            keep,
-        );
-        probed.unwrap_or(Ok(()))
+        let start = |bench: &mut Bench| self.started_on(bench, context).map(drop);
+        self.alone(&gpu, Duration::ZERO, start, keep).unwrap_or(Ok(()))
     }
 
     /// Decodes every GPU's launches, from outside a callback. It waits for as long as that takes.
