@@ -92,6 +92,8 @@ fn killing_gpuprof_leaves_a_journal_to_report() {
 }
 
 fn ignored_and_blocked_signals_are_inherited_as_they_were() {
+    // Signals 32 and 33 belong to glibc, which sets them when a thread starts and lets no program change them.
+    const GLIBC_OWN: u64 = 0b11 << 31;
     let (folder, show) = (Folder::new(), ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]);
     let mut bare = folder.prepare(std::process::Command::new(show[0]));
     bare.args(&show[1..]);
@@ -104,9 +106,10 @@ fn ignored_and_blocked_signals_are_inherited_as_they_were() {
                 Ok(())
             })
         };
-        end(&mut command).stdout
+        let mask = |line: &str| u64::from_str_radix(line.split_whitespace().last().unwrap(), 16).unwrap();
+        end(&mut command).stdout.lines().map(|line| mask(line) & !GLIBC_OWN).collect::<Vec<_>>()
     });
-    assert!(masks[0] == masks[1] && masks[0].contains("SigIgn"), "{masks:?}");
+    assert!(masks[0] == masks[1] && masks[0].len() == 2, "{masks:x?}");
 }
 
 fn no_injected_thread_takes_the_programs_signals() {
