@@ -23,7 +23,7 @@ static int copy(const char *text, char *out, unsigned size) {
 /* Defines a call whose one result is a number. */
 #define FACT(name, type, value)           \
     int name(Device *device, type *out) { \
-        SIM_CALL();                       \
+        DEVICE_CALL();                    \
         *out = (value);                   \
         return 0;                         \
     }
@@ -56,6 +56,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **out) {
     SIM_CALL();
     if (index >= sim_gpus()) return INVALID_ARGUMENT;
+    if (sim_setting("CLOSED", 0) >> index & 1) return NO_PERMISSION;
     *out = nvml_device(index, 0);
     return 0;
 }
@@ -74,21 +75,21 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Device **out) {
 }
 
 int nvmlDeviceGetUUID(Device *device, char *out, unsigned size) {
-    SIM_CALL();
+    DEVICE_CALL();
     char uuid[SIM_UUID_TEXT];
     sim_uuid_text(device->gpu, device->instance, uuid);
     return copy(uuid, out, size);
 }
 
 int nvmlDeviceGetName(Device *device, char *out, unsigned size) {
-    SIM_CALL();
+    DEVICE_CALL();
     char name[96];
     snprintf(name, sizeof name, device->instance ? "%s MIG 1g.5gb" : "%s", sim_model(device->gpu)->name);
     return copy(name, out, size);
 }
 
 int nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
-    SIM_CALL();
+    DEVICE_CALL();
     *major = sim_model(device->gpu)->major;
     *minor = sim_model(device->gpu)->minor;
     return 0;
@@ -101,7 +102,7 @@ typedef struct {
 } PciInfo;
 
 int nvmlDeviceGetPciInfo_v3(Device *device, PciInfo *out) {
-    SIM_CALL();
+    DEVICE_CALL();
     *out = (PciInfo){.bus = 0x10 + device->gpu % SIM_MAX_GPUS, .device_id = 0x10de};
     snprintf(out->short_id, sizeof out->short_id, "0000:%02X:00.0", out->bus);
     snprintf(out->id, sizeof out->id, "00000000:%02X:00.0", out->bus);
@@ -115,25 +116,25 @@ FACT(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, sim_setting(
 FACT(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long, sim_setting("THROTTLE", 0))
 
 int nvmlDeviceGetTemperature(Device *device, unsigned sensor, unsigned *celsius) {
-    SIM_CALL();
+    DEVICE_CALL();
     *celsius = 35 + 30 * sim_load();
     return 0;
 }
 
 int nvmlDeviceGetMaxClockInfo(Device *device, unsigned clock, unsigned *megahertz) {
-    SIM_CALL();
+    DEVICE_CALL();
     *megahertz = 1410;
     return 0;
 }
 
 int nvmlDeviceGetClockInfo(Device *device, unsigned clock, unsigned *megahertz) {
-    SIM_CALL();
+    DEVICE_CALL();
     *megahertz = sim_setting("THROTTLE", 0) ? 1110 : 1410;
     return 0;
 }
 
 int nvmlDeviceGetUtilizationRates(Device *device, unsigned percent[2]) {
-    SIM_CALL();
+    DEVICE_CALL();
     if (nvml_instances()) return NOT_SUPPORTED;
     percent[0] = 100 * sim_load();
     percent[1] = 40 * sim_load();
@@ -147,7 +148,7 @@ typedef struct {
 } Process;
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, Process *out) {
-    SIM_CALL();
+    DEVICE_CALL();
     unsigned room = *count;
     *count = 1 + sim_setting("PROCESSES", 0);
     if (room < *count) return INSUFFICIENT_SIZE;

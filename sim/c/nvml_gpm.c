@@ -25,7 +25,7 @@ typedef struct {
 static bool has_gpm(Device *device) { return sim_model(device->gpu)->major >= 9; }
 
 int nvmlGpmQueryDeviceSupport(Device *device, unsigned version_and_support[2]) {
-    SIM_CALL();
+    DEVICE_CALL();
     if (version_and_support[0] != 1) return BAD_VERSION;
     version_and_support[1] = has_gpm(device);
     return 0;
@@ -54,12 +54,12 @@ static int take(Device *device, Sample *sample) {
 }
 
 int nvmlGpmSampleGet(Device *device, Sample *sample) {
-    SIM_CALL();
+    DEVICE_CALL();
     return take(device, sample);
 }
 
 int nvmlGpmMigSampleGet(Device *device, unsigned instance, Sample *sample) {
-    SIM_CALL();
+    DEVICE_CALL();
     SIM_REQUIRE(!device->instance, "nvmlGpmMigSampleGet takes the parent device");
     if (instance - SIM_FIRST_INSTANCE >= nvml_instances()) return INVALID_ARGUMENT;
     return take(nvml_device(device->gpu, instance), sample);

@@ -10,32 +10,32 @@ unsigned nvml_instances(void) {
 }
 
 int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
-    SIM_CALL();
+    DEVICE_CALL();
     *current = *pending = nvml_instances() > 0;
     return 0;
 }
 
 int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) {
-    SIM_CALL();
+    DEVICE_CALL();
     *count = SIM_MIG_SLOTS;
     return 0;
 }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(Device *device, unsigned index, Device **out) {
-    SIM_CALL();
+    DEVICE_CALL();
     if (index >= nvml_instances()) return NOT_FOUND;
     *out = nvml_device(device->gpu, SIM_FIRST_INSTANCE + index);
     return 0;
 }
 
 int nvmlDeviceGetGpuInstanceId(Device *device, unsigned *id) {
-    SIM_CALL();
+    DEVICE_CALL();
     *id = device->instance;
     return device->instance ? 0 : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetComputeInstanceId(Device *device, unsigned *id) {
-    SIM_CALL();
+    DEVICE_CALL();
     *id = 0;
     return device->instance ? 0 : NOT_SUPPORTED;
 }

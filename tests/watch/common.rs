@@ -68,6 +68,10 @@ pub fn next(watcher: &mut Watcher) -> gpuprof::Result<Reading> {
     watcher.next().expect("the watch goes on")
 }
 
+pub fn status(error: &Error) -> Option<i32> {
+    error.diagnosis()?.status()
+}
+
 pub fn names(reading: &Reading) -> Vec<String> {
     reading.rows().map(|row| row.entity().to_string()).collect()
 }

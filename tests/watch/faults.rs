@@ -55,10 +55,6 @@ fn expect_recovery(watcher: &mut Watcher, since: SystemTime) {
     );
 }
 
-fn status(error: &gpuprof::Error) -> Option<i32> {
-    error.diagnosis()?.status()
-}
-
 fn killed(mut engine: Engine) -> Result {
     let mut watchers = [temperature(&engine).timeout(TIMEOUT).start()?, temperature(&engine).start()?];
     for _ in 0..2 {

@@ -79,7 +79,7 @@ fn nothing_is_embedded_beside_an_engine() -> Result {
 fn a_named_engine_has_no_fallback() {
     let started = Instant::now();
     let error = Watch::new(Field::DCP).timeout(Duration::from_secs(60)).start().unwrap_err();
-    assert_eq!(error.diagnosis().and_then(|why| why.status()), Some(-21), "{error}");
+    assert_eq!(status(&error), Some(-21), "{error}");
     assert!(started.elapsed() < Duration::from_secs(3), "libdcgm was left to retry");
 }
 

@@ -146,7 +146,7 @@ fn a_refused_watch_spoils_no_other() -> Result {
     let first = Watch::new([Field::SM_ACTIVE]).every(FAST).route(Route::Embedded).start()?;
     sim::control::fail("profilingWatch", -38, 1);
     let error = dcp(Route::Embedded).start().unwrap_err();
-    assert_eq!(error.diagnosis().and_then(|why| why.status()), Some(-38));
+    assert_eq!(status(&error), Some(-38));
     assert_goes_on(&first);
     assert!(first.take(3).all(|reading| reading.is_ok()));
     Ok(())
@@ -157,7 +157,7 @@ fn one_free_field_group_is_enough() -> Result {
     let other = Client::connect(engine.address());
     let last = other.fill_field_groups();
     let error = temperature(&engine).start().unwrap_err();
-    assert_eq!(error.diagnosis().and_then(|why| why.status()), Some(-24));
+    assert_eq!(status(&error), Some(-24));
     other.destroy_field_group(last);
     let mut watchers = [
         temperature(&engine).start()?,

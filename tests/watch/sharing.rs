@@ -144,7 +144,7 @@ fn a_failed_resume_is_reported() -> Result {
     let _watcher = dcp(through(&engine)).start()?;
     let paused = PauseDcgm::at(engine.address())?;
     let _holder = dcp(Route::Embedded).start()?;
-    assert_eq!(paused.finish().unwrap_err().diagnosis().and_then(|why| why.status()), Some(-37));
+    assert_eq!(status(&paused.finish().unwrap_err()), Some(-37));
     Ok(())
 }
 

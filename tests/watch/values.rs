@@ -33,6 +33,8 @@ pub fn tests() -> Vec<Test> {
             .on(visible(Node::h100().gpus(2).set("MIG", 3), "MIG-51b00801")),
         Test::new("no_visible_gpu_is_an_error", no_visible_gpu_is_an_error).on(visible(Node::h100(), "")),
         Test::new("an_engine_may_see_more_gpus", an_engine_may_see_more_gpus).on([Node::h100().gpus(2)]),
+        Test::new("closed_gpus_are_left_out", closed_gpus_are_left_out)
+            .on([Node::h100().gpus(4).set("CLOSED", 0b0101)]),
         Test::new("denied_gpm_ends_the_watch", || refused(3)).on([refusing(4)]),
         Test::new("busy_gpm_ends_the_watch", || refused(4)).on([refusing(19)]),
         Test::new("an_engine_that_alone_is_refused_ends_the_watch", || only_the_engine_is_refused(3))
@@ -166,6 +168,21 @@ fn an_engine_may_see_more_gpus() -> Result {
     Ok(())
 }
 
+/// NVML counts GPUs that it cannot open, and an engine lists them.
+fn closed_gpus_are_left_out() -> Result {
+    let on_the_host = Engine::on_socket(&[("GPUPROF_SIM_CLOSED", "0")])?;
+    for route in [Route::Nvml, Route::Embedded, through(&on_the_host)] {
+        let mut watcher = match dcp(route.clone()).start() {
+            // DCGM 3 itself does not start beside such a GPU.
+            Err(error) if route == Route::Embedded && status(&error) == Some(-7) => continue,
+            other => other?,
+        };
+        let reading = next(&mut watcher)?;
+        assert!(names(&reading) == ["GPU 1", "GPU 3"] && is_as_simulated(&reading), "{route}: {reading}");
+    }
+    Ok(())
+}
+
 fn refused(exit_status: u8) -> Result {
     assert_eq!(dcp(Route::Nvml).start().unwrap_err().exit_status(), exit_status);
     let engine = Engine::on_socket(&[])?;
@@ -206,7 +223,7 @@ fn gpm_that_turns_busy_ends_the_watch() -> Result {
 
 fn failing_gpm_is_an_error_until_it_works() -> Result {
     let mut watcher = dcp(Route::Embedded).start()?;
-    assert_eq!(next(&mut watcher).unwrap_err().diagnosis().and_then(|why| why.status()), Some(15));
+    assert_eq!(status(&next(&mut watcher).unwrap_err()), Some(15));
     sim::control::heal();
     assert_goes_on(&watcher);
     Ok(())
