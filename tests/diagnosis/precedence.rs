@@ -106,6 +106,7 @@ fn privilege_explains_an_ambiguous_status_unless_a_holder_is_in_sight() {
         privileged.clone().embedded(-37).gives("conflict/counters-held-elsewhere?");
         privileged.clone().embedded(-37).advises(&["GPU fault"], &[]);
         privileged.clone().embedded(-44).gives("setup/driver-too-old?");
+        privileged.clone().runs("ncu").embedded(-44).gives("conflict/profiler-holds-counters?");
         privileged.counters(999).gives("other/unknown");
     }
     user().mig().embedded(-7).gives("permission/admin-only?");
@@ -138,6 +139,7 @@ fn a_client_is_judged_by_its_engine() {
     client().wsl().standalone(-29).gives("permission/host-engine-unprivileged");
     client().standalone(-44).gives("permission/host-engine-unprivileged?");
     client().standalone(-37).gives("conflict/counters-held-elsewhere?");
+    user().engine().runs("dcgm-exporter").standalone(-37).gives("conflict/host-engine-holds-counters?");
     client().standalone(-34).gives("conflict/counters-held-elsewhere");
     client().runs("ncu").standalone(-37).gives("conflict/profiler-holds-counters?");
     assert_eq!(

@@ -25,7 +25,7 @@ pub(super) fn fault(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
         | INVALID_CHIP_NAME | UNKNOWN => {
             return misfit(host, attempt).or_else(|| counters_refused(host, attempt, status));
         }
-        _ => return None,
+        _ => return Some(misfit(host, attempt)?.cause.likely()),
     };
     Some(cause.proven())
 }
@@ -43,7 +43,7 @@ fn unusable(host: &Host<'_>, attempt: &Attempt) -> Option<Verdict> {
     }
     let first = first_release(attempt);
     match host.cupti_release() {
-        Some(release) if release < first => Some(Cause::CuptiTooOld.proven()),
+        Some(release) if release < first.max(host.cupti_for_gpus()) => Some(Cause::CuptiTooOld.proven()),
         // The Range Profiler API came with an update of 12.6 that kept its number.
         Some(Release::COUNTERS) if first == Release::COUNTERS => Some(Cause::CuptiTooOld.likely()),
         Some(_) => None,

@@ -77,10 +77,9 @@ fn as_engine(host: &Host<'_>, attempt: &Attempt, status: i32) -> Option<Verdict>
     match status {
         dcgm::REQUIRES_ROOT | dcgm::NO_PERMISSION => access::refusal(host, attempt).or(wants_root),
         dcgm::INIT_ERROR if host.has_mig() => access::likely_refusal(host, attempt).or(wants_root),
-        dcgm::INSUFFICIENT_DRIVER_VERSION => match access::likely_refusal(host, attempt) {
-            Some(_) => holder::busy_or_denied(host, attempt),
-            None => Some(Cause::DriverTooOld.likely()),
-        },
+        dcgm::INSUFFICIENT_DRIVER_VERSION => {
+            holder::busy_or_denied(host, attempt).or(Some(Cause::DriverTooOld.likely()))
+        }
         _ => None,
     }
 }

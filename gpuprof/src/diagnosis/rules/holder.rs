@@ -34,8 +34,9 @@ fn engine(host: &Host<'_>, attempt: &Attempt) -> Option<Holder> {
     // Of these only nv-hostengine takes connections.
     engines.sort_by_key(|process| process.name != known::HOST_ENGINE);
     if attempt.what == What::WatchStandalone {
-        // The engine that this is a client of is never the holder, and a lone one may be that engine.
-        let other = engines.get(1..)?.last()?;
+        // The engine that this is a client of is never the holder, and the first nv-hostengine may be that one.
+        let own = engines.first().is_some_and(|process| process.name == known::HOST_ENGINE);
+        let other = engines[usize::from(own)..].last()?;
         return Some(Holder::new(&other.name, only_pid(&engines, other), None));
     }
     let address = host.snapshot.host_engine.as_deref();
