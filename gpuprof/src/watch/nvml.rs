@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, mem, ptr};
 
 use nvml_wrapper_sys::bindings::{
-    NVML_GPM_METRICS_GET_VERSION, nvmlGpmMetricsGet_t, nvmlGpmSample_t,
+    NVML_GPM_METRICS_GET_VERSION, nvmlGpmMetric_t, nvmlGpmMetricsGet_t, nvmlGpmSample_t,
     nvmlReturn_enum_NVML_ERROR_IN_USE as IN_USE, nvmlReturn_enum_NVML_ERROR_NO_PERMISSION as NO_PERMISSION,
     nvmlReturn_enum_NVML_ERROR_NOT_FOUND as NOT_FOUND,
     nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED as NOT_SUPPORTED,
@@ -138,7 +138,12 @@ struct Series {
 }
 
 /// NVML's request, with the metrics' ids filled in.
-struct Request(Box<nvmlGpmMetricsGet_t>);
+#[repr(C)]
+struct Request {
+    get: nvmlGpmMetricsGet_t,
+    /// Drivers have lengthened the array of metrics, from 210 to 333 so far, and kept the struct's version.
+    _room: [nvmlGpmMetric_t; 1024],
+}
 
 // SAFETY: its pointers are set before each call, and are not read after it.
 unsafe impl Send for Request {}
@@ -153,7 +158,7 @@ impl fmt::Debug for Request {
 pub(super) struct GpmTap {
     nvml: &'static Nvml,
     series: Vec<Series>,
-    request: Request,
+    request: Box<Request>,
     /// The last interval's values.
     current: Table,
     due: Instant,
@@ -164,9 +169,11 @@ pub(super) struct GpmTap {
 impl GpmTap {
     pub(super) fn new(watch: &Watch) -> Result<Self, Fault> {
         // SAFETY: all zeros is a valid request.
-        let mut request: Box<nvmlGpmMetricsGet_t> = Box::new(unsafe { mem::zeroed() });
-        (request.version, request.numMetrics) = (NVML_GPM_METRICS_GET_VERSION, watch.fields.len() as u32);
-        for (metric, field) in request.metrics.iter_mut().zip(&watch.fields) {
+        let mut request: Box<Request> = Box::new(unsafe { mem::zeroed() });
+        request.get.version = NVML_GPM_METRICS_GET_VERSION;
+        // A watch's fields differ, so no more than 16 pass the check below.
+        request.get.numMetrics = watch.fields.len() as u32;
+        for (metric, field) in request.get.metrics.iter_mut().zip(&watch.fields) {
             let lacks = || {
                 Error::InvalidInput(format!("NVML has fields 1001 to 1016 only; {} needs DCGM", field.id()))
             };
@@ -193,7 +200,7 @@ impl GpmTap {
         let series = entities.iter().map(series).collect::<Result<_, Failure>>()?;
         let layout = Arc::new(Layout { entities, fields: watch.fields.clone(), host: None });
         let current = Table::new(layout, watch.interval);
-        let (request, due) = (Request(request), Instant::now());
+        let due = Instant::now();
         let mut tap = Self { nvml, series, request, current, due, refusals: 0, has_had_values: false };
         tap.sample().map_err(classify)?;
         Ok(tap)
@@ -201,7 +208,7 @@ impl GpmTap {
 
     /// Samples every entity into `current`, and sets when to do so again. It fails only if all of them do.
     fn sample(&mut self) -> Result<(), Failure> {
-        let Self { nvml, request: Request(request), current, .. } = self;
+        let Self { nvml, request, current, .. } = self;
         let Layout { entities, fields, .. } = &*current.layout;
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
         let (mut any_worked, mut failure) = (false, None);
@@ -211,13 +218,13 @@ impl GpmTap {
             mem::swap(&mut series.older, &mut series.newer);
             let taken = series.newer.take(series.source);
             let has_pair = mem::replace(&mut series.has_baseline, taken.is_ok());
-            (request.sample1, request.sample2) = (series.older.raw, series.newer.raw);
+            (request.get.sample1, request.get.sample2) = (series.older.raw, series.newer.raw);
             let compared = taken.and_then(|()| match has_pair {
                 // SAFETY: the request is tagged, its count is within its array, and both samples are filled.
-                true => unsafe { call!(nvml.nvmlGpmMetricsGet(&mut **request)) },
+                true => unsafe { call!(nvml.nvmlGpmMetricsGet((&raw mut **request).cast())) },
                 false => Ok(()),
             });
-            for ((cell, &field), metric) in row.iter_mut().zip(fields).zip(&request.metrics) {
+            for ((cell, &field), metric) in row.iter_mut().zip(fields).zip(&request.get.metrics) {
                 cell.microseconds = now;
                 cell.value = match &compared {
                     _ if field.info().is_some_and(|info| entity.kind > info.level) => {
