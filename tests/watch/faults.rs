@@ -35,7 +35,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_restart_may_bring_other_instances", a_restart_may_bring_other_instances)
             .on([Node::h100().set("MIG", 7)]),
         Test::new("each_dcgm_call_may_fail", each_dcgm_call_may_fail).on([Node::a100()]).simulator_only(),
-        Test::new("an_embedded_start_may_fail", an_embedded_start_may_fail).simulator_only(),
+        Test::new("an_embedded_start_or_stop_may_fail", an_embedded_start_or_stop_may_fail).simulator_only(),
         Test::new("each_nvml_call_may_fail", each_nvml_call_may_fail).on([Node::h100().set("MIG", 2)]),
     ]
 }
@@ -223,11 +223,25 @@ fn each_nvml_call_may_fail() -> Result {
         let reading = next(&mut watcher);
         watcher.finish().and(reading)
     };
+    sim::control::fail("nvmlInit_v2", 999, 1);
+    assert_eq!(status(&attempt().unwrap_err()), Some(999));
     attempt()?;
-    for call in sim::control::called().iter().filter(|call| call.starts_with("nvml")) {
-        sim::control::fail(call, 999, 0);
-        // A fact that is missing is no error, but a number must be right.
-        for row in attempt().iter().flat_map(|reading| reading.rows()) {
+    let needed = [
+        "nvmlDeviceGetCount_v2",
+        "nvmlDeviceGetHandleByIndex_v2",
+        "nvmlGpmQueryDeviceSupport",
+        "nvmlGpmSampleAlloc",
+        "nvmlGpmMetricsGet",
+    ];
+    let calls = sim::control::called();
+    assert!(needed.iter().all(|call| calls.iter().any(|made| made == call)));
+    let calls = calls.iter().filter(|call| call.starts_with("nvml"));
+    for (call, nth) in calls.flat_map(|call| [(call, 0), (call, 1), (call, 2)]) {
+        sim::control::fail(call, 999, nth);
+        let outcome = attempt();
+        assert!(outcome.is_err() || nth != 0 || !needed.contains(&&**call), "{call}");
+        // A fact or an entity that is missing is no error, but a number must be right.
+        for row in outcome.iter().flat_map(|reading| reading.rows()) {
             let value = row.get(gpuprof::watch::Field::SM_ACTIVE).unwrap().as_f64();
             assert!(
                 value.is_none_or(|value| (value - simulated_sm_active(row.entity())).abs() < 1e-9),
@@ -235,7 +249,7 @@ fn each_nvml_call_may_fail() -> Result {
             );
         }
         sim::control::heal();
-        assert_eq!(sim::control::live("gpm sample"), 0, "{call}");
+        eventually(|| sim::control::live("gpm sample") == 0);
         assert!(is_as_simulated(&attempt()?), "{call}");
     }
     Ok(())
@@ -254,7 +268,7 @@ fn each_dcgm_call_may_fail() -> Result {
         watcher.finish().map(|()| reading)
     };
     attempt()?;
-    // Loading happens once, and a failure to leave is nobody's error.
+    // Loading happens once. Leaving is tried below, since a start may or may not get a new connection.
     let is_checked = |call: &&String| {
         call.starts_with("dcgm") && !["dcgmInit", "dcgmVersionInfo", "dcgmDisconnect"].contains(&&***call)
     };
@@ -269,6 +283,10 @@ fn each_dcgm_call_may_fail() -> Result {
         assert!(is_as_simulated(&attempt()?), "{call}");
     }
 
+    sim::control::fail("dcgmDisconnect", -3, 1);
+    assert_eq!(status(&attempt().unwrap_err()), Some(-3));
+    assert_eq!(other.groups(), groups);
+
     let mut watcher = dcp(through(&engine)).start()?;
     next(&mut watcher)?;
     sim::control::fail("dcgmEntitiesGetLatestValues", -3, 1);
@@ -277,13 +295,16 @@ fn each_dcgm_call_may_fail() -> Result {
     Ok(())
 }
 
-fn an_embedded_start_may_fail() -> Result {
+fn an_embedded_start_or_stop_may_fail() -> Result {
     // SAFETY: this process has one thread.
     unsafe { sim::engine::use_proxy() }?;
     for call in ["dcgmInit", "dcgmVersionInfo", "dcgmStartEmbedded", "dcgmGetAllDevices"] {
         sim::control::fail(call, -3, 1);
         assert_eq!(status(&dcp(Route::Embedded).start().expect_err(call)), Some(-3), "{call}");
     }
+    eventually(|| watch_threads() == 0);
+    sim::control::fail("dcgmStopEmbedded", -3, 1);
+    assert_eq!(status(&dcp(Route::Embedded).start()?.finish().unwrap_err()), Some(-3));
     assert!(is_as_simulated(&next(&mut dcp(Route::Embedded).start()?)?));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, Read};
-use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -38,6 +38,12 @@ impl EngineAddress {
         })
     }
 
+    /// The engine's host, unless that is this machine.
+    pub(crate) fn other_machine(&self) -> Option<&str> {
+        let Self::Tcp { host, .. } = self else { return None };
+        (!unbracketed(host).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())).then_some(host)
+    }
+
     /// Whether something accepts a connection here. It needs no libdcgm, and takes no longer than `bound`.
     pub(crate) fn answers(&self, bound: Duration) -> io::Result<()> {
         self.connect(bound).map(drop)
@@ -61,7 +67,7 @@ impl EngineAddress {
 
     fn connect(&self, bound: Duration) -> io::Result<Socket> {
         let (host, port) = match self {
-            Self::Tcp { host, port } => (host.trim_matches(['[', ']']).to_owned(), *port),
+            Self::Tcp { host, port } => (unbracketed(host).to_owned(), *port),
             Self::Socket(path) => {
                 // A blocking connect would wait for as long as the backlog is full.
                 let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
@@ -92,6 +98,10 @@ impl EngineAddress {
     }
 }
 
+fn unbracketed(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}
+
 impl FromStr for EngineAddress {
     type Err = String;
 
@@ -100,10 +110,12 @@ impl FromStr for EngineAddress {
         let text = text.trim();
         let scheme = |name: &str| text.split_once("://").filter(|(is, _)| is.eq_ignore_ascii_case(name));
         let is_path = text.contains('/') && !text.contains("://");
-        if let Some(path) = scheme("unix").map(|(_, path)| path).or(is_path.then_some(text)) {
+        if let Some(path) = scheme("unix").map(|(_, path)| path.trim_start()).or(is_path.then_some(text)) {
+            // Without a slash it would read back as a host.
+            let path = if path.is_empty() || path.contains('/') { path.into() } else { format!("./{path}") };
             return match path.len() {
-                1..=MAX_PATH if !path.contains('\0') => Ok(Self::Socket(path.to_owned())),
-                _ => Err(format!("{path:?} cannot be a socket's path, which has 1 to {MAX_PATH} bytes")),
+                1..=MAX_PATH if !path.contains('\0') && !path.contains("://") => Ok(Self::Socket(path)),
+                _ => Err(format!("{path:?} is not a socket's path of 1 to {MAX_PATH} bytes")),
             };
         }
         let text = scheme("tcp").map_or(text, |(_, rest)| rest);
@@ -136,6 +148,8 @@ impl fmt::Display for EngineAddress {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -148,6 +162,7 @@ mod tests {
             ("[::1]:6000", "[::1]:6000"),
             ("unix:///run/Engine", "/run/Engine"),
             ("./engine", "./engine"),
+            ("unix://engine\r\n", "./engine"),
         ] {
             assert_eq!(text.parse::<EngineAddress>().unwrap().to_string(), expected);
         }
@@ -155,6 +170,18 @@ mod tests {
             ["", ":5555", "node:", "node:0", "node:65536", "a b", "::1", "http://node", &"/a".repeat(54)]
         {
             assert!(text.parse::<EngineAddress>().is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        /// A route gives its address as text, which must lead back to the same engine.
+        #[test]
+        fn an_address_reads_back(text in "([a-cA-C019:/. é\\[\\]-]|::1|tcp://|unix://|LocalHost){0,6}") {
+            if let Ok(address) = text.parse::<EngineAddress>() {
+                prop_assert_eq!(address.to_string().parse(), Ok(address));
+            }
         }
     }
 }

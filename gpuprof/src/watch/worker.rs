@@ -94,11 +94,18 @@ impl Worker {
             let slow = self.clients.is_empty() && self.thread.target == Target::Embedded;
             client.feed.update(|state| (state.released, state.setting_up) = (Some(released), slow));
         }
+        let mut closed = Ok(());
         if self.clients.is_empty() {
-            self.session = None;
+            closed = self.session.take().map_or(Ok(()), Session::close);
             self.thread.made_progress();
         }
-        leaving.iter().for_each(|client| client.feed.update(|state| state.forgotten = true));
+        for client in &leaving {
+            client.feed.update(|state| {
+                state.released =
+                    state.released.take().map(|released| released.and(closed.clone().map_err(Fault::from)));
+                state.forgotten = true;
+            });
+        }
     }
 
     fn resume_afresh(&mut self, id: u64) -> Result<(), Fault> {

@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use dcgm_sys::*;
@@ -14,6 +15,9 @@ use crate::watch::{Entity, EntityKind};
 pub(super) const MAX_ENTITIES: usize = 64;
 /// The most fields in one message to the profiling module. A field group holds 127.
 pub(super) const MAX_FIELDS: usize = 64;
+
+/// The handle of an embedded engine of gpuprof's that failed to stop, or 0.
+pub(super) static UNSTOPPED: AtomicUsize = AtomicUsize::new(0);
 
 /// An entity as DCGM names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,16 +63,17 @@ impl Connection {
         Self { dcgm, handle, is_embedded: address.is_none(), is_tcp }
     }
 
-    pub(super) fn close(&self) {
+    pub(super) fn close(&self) -> Result<(), Failure> {
         let dcgm = self.dcgm;
         // SAFETY: the handle is libdcgm's.
-        let _ = unsafe {
+        unsafe {
             if self.is_embedded {
                 call!(dcgm.dcgmStopEmbedded(self.handle))
+                    .inspect_err(|_| UNSTOPPED.store(self.handle, Ordering::Relaxed))
             } else {
                 call!(dcgm.dcgmDisconnect(self.handle))
             }
-        };
+        }
     }
 
     /// How many numbers one read should ask for at most.

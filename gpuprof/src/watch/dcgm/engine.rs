@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::ops::Deref;
 use std::sync::Once;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{env, io, mem, ptr};
 
@@ -10,7 +11,7 @@ use dcgm_sys::{
     DCGM_OPERATION_MODE_AUTO, DCGM_ST_CONNECTION_NOT_VALID, DCGM_ST_TIMEOUT, dcgmConnectV2Params_v2,
 };
 
-use super::connection::Connection;
+use super::connection::{Connection, UNSTOPPED};
 use crate::device::{EngineAddress, output};
 use crate::load::{self, Failure, Library, Reason, call};
 use crate::watch::threads;
@@ -53,11 +54,16 @@ impl Engine {
             output(0, |handle| unsafe { call!(dcgm.dcgmStartEmbedded(DCGM_OPERATION_MODE_AUTO, handle)) });
         before.restore();
         threads::stop_at_exit(&EMBEDDED);
-        match handle? {
-            // A second start succeeds and gives no handle. Sharing the first would let each side stop the other's watches.
-            0 => Err(Failure::in_process(Library::Dcgm, "another embedded DCGM engine")),
-            handle => Ok(Self(Connection::new(dcgm, handle, None))),
+        // A second start succeeds and gives no handle. Sharing another library's engine would let each side stop the
+        // other's watches.
+        match (handle?, UNSTOPPED.swap(0, Ordering::Relaxed)) {
+            (0, 0) => Err(Failure::in_process(Library::Dcgm, "another embedded DCGM engine")),
+            (0, handle) | (handle, _) => Ok(Self(Connection::new(dcgm, handle, None))),
         }
+    }
+
+    pub(super) fn close(self) -> Result<(), Failure> {
+        mem::ManuallyDrop::new(self).0.close()
     }
 }
 
@@ -71,7 +77,7 @@ impl Deref for Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.0.close();
+        let _ = self.0.close();
     }
 }
 

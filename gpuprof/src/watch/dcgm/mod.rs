@@ -18,7 +18,7 @@ use self::tap::EngineTap;
 use super::route::Target;
 use super::tap::Fault;
 use super::{Watch, threads};
-use crate::device::{self, EngineAddress};
+use crate::device;
 use crate::load::Failure;
 
 /// One connection to an engine, and what this process's clients have asked of it.
@@ -40,15 +40,14 @@ fn is_disconnection(failure: &Failure) -> bool {
 impl Session {
     pub(super) fn open(target: &Target) -> Result<Self, Failure> {
         let (engine, host) = match target {
-            Target::Engine(address @ EngineAddress::Tcp { host, .. }) => {
-                let is_here =
-                    host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-                (Engine::connect(address)?, (!is_here).then(|| host.clone()))
-            }
-            Target::Engine(address) => (Engine::connect(address)?, None),
+            Target::Engine(address) => (Engine::connect(address)?, address.other_machine().map(String::from)),
             _ => (Engine::embed()?, None),
         };
         Ok(Self { plan: Plan::new(*engine), engine, pauses: BTreeSet::new(), host })
+    }
+
+    pub(super) fn close(self) -> Result<(), Failure> {
+        self.engine.close()
     }
 
     /// Finds the watch's entities, and notes what old values the engine has for them.
