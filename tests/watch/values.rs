@@ -105,6 +105,15 @@ fn fields_parse_by_any_name() -> Result {
     }
     assert!(["", "-1", "65536", "smack"].iter().all(|text| text.parse::<Field>().is_err()));
     assert!(FieldInfo::all().len() > 300);
+    // DCGM gives some names to several fields, and one of those is no answer.
+    for info in FieldInfo::all() {
+        for name in [&info.name, &info.short_name].into_iter().filter(|name| !name.trim().is_empty()) {
+            match name.to_lowercase().parse::<Field>() {
+                Ok(field) => assert!(field == info.field || (1001..=1016).contains(&field.id()), "{name}"),
+                Err(error) => assert!(error.to_string().contains(&info.field.id().to_string()), "{error}"),
+            }
+        }
+    }
     Ok(())
 }
 

@@ -23,13 +23,13 @@ pub struct Args {
     #[arg(short = 'i', long = "entity-id", value_name = "GPUS", allow_negative_numbers = true)]
     entities: Option<Entities>,
     /// Milliseconds between readings, 100 at least
-    #[arg(short, long, value_name = "MS", default_value_t = 1000)]
+    #[arg(short, long, value_name = "MS", default_value_t = 1000, value_parser = number)]
     delay: u64,
     /// How many readings to print; 0 is for ever [default: 0, and 1 for prometheus]
-    #[arg(short, long, value_name = "N")]
-    count: Option<usize>,
+    #[arg(short, long, value_name = "N", value_parser = number)]
+    count: Option<u64>,
     /// List the fields' names and ids
-    #[arg(short, long, exclusive = true)]
+    #[arg(short, long, conflicts_with_all = ["fields", "entities", "delay", "count", "format"])]
     list: bool,
     /// Use the host engine at HOST, HOST:PORT or a socket's path
     #[arg(long, value_name = "ADDR", group = "route")]
@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, group = "route")]
     nvml: bool,
     /// Milliseconds for which the engine may stay silent [default: 4000]
-    #[arg(long, value_name = "MS")]
+    #[arg(long, value_name = "MS", value_parser = number)]
     timeout: Option<u64>,
     /// How to print
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
@@ -62,6 +62,15 @@ enum Format {
     Json,
     /// As dcgm-exporter
     Prometheus,
+}
+
+fn number(text: &str) -> std::result::Result<u64, &'static str> {
+    text.trim().parse().map_err(|_| "give a whole number, with no unit")
+}
+
+fn fields(list: &str) -> Result<Vec<Field>> {
+    let names = list.split(|letter: char| matches!(letter, ',' | '\u{feff}') || letter.is_whitespace());
+    names.filter(|name| !name.is_empty()).map(str::parse).collect()
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -98,12 +107,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 impl Args {
     fn watch(&self) -> Result<Watch> {
-        let names = self
-            .fields
-            .iter()
-            .flat_map(|list| list.split(|letter: char| letter == ',' || letter.is_whitespace()));
-        let fields: Vec<Field> =
-            names.filter(|name| !name.is_empty()).map(str::parse).collect::<Result<_>>()?;
+        let fields = fields(&self.fields.join(","))?;
         let entities = self.entities.clone().unwrap_or_default();
         let mut watch = Watch::new(fields).entities(entities).every(Duration::from_millis(self.delay));
         let local = self.embedded.then_some(Route::Embedded).or(self.nvml.then_some(Route::Nvml));
@@ -138,4 +142,29 @@ fn print(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> Result<()> {
 
 fn warn(message: &str) {
     let _ = writeln!(anstream::stderr(), "warning: {message}");
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_list_gives_its_fields_however_it_is_typed(
+            start in "\u{feff}?[ \r\n]*",
+            items in prop::collection::vec((1001..=1016u16, 0..4usize, "[, \t\r\n]{1,3}"), 0..8),
+        ) {
+            let mut list = start;
+            for (id, spelling, gap) in &items {
+                let info = Field::new(*id).info().unwrap();
+                let spellings = [id.to_string(), info.name.to_uppercase(), info.short_name.to_lowercase(), info.name.clone()];
+                list.extend([&*spellings[*spelling], gap]);
+            }
+            prop_assert!(fields(&list).unwrap().iter().map(|field| field.id()).eq(items.iter().map(|item| item.0)));
+        }
+    }
 }

@@ -16,6 +16,8 @@ fn main() -> ExitCode {
         engine::role(),
         test("prints_the_layout_of_dcgmi", prints_the_layout_of_dcgmi).on([Node::a100().gpus(2)]),
         test("repeats_the_header", repeats_the_header),
+        test("takes_values_as_files_and_people_give_them", takes_values_as_files_and_people_give_them)
+            .on([Node::h100().gpus(3)]),
         test("shows_mig_rows_by_default", shows_mig_rows_by_default).on(mig(2, 1)),
         test("prints_csv_and_json", prints_csv_and_json).on(mig(1, 1)),
         test("promtool_parses_the_prometheus_text", promtool_parses_the_prometheus_text).on(mig(2, 2)),
@@ -83,6 +85,26 @@ fn repeats_the_header() -> Result {
     Ok(())
 }
 
+fn takes_values_as_files_and_people_give_them() -> Result {
+    let engine = Engine::on_tcp()?;
+    let plain = output(dmon("-e 1002,150 -i 0,2 -c 1 --host").arg(engine.address()), 0);
+    let host = format!(" TCP://{}\r\n", engine.address().replace("127.0.0.1", "LocalHost"));
+    let mut typed = sim::cli();
+    typed.args([
+        "dmon",
+        "-e",
+        "\u{feff}SmAct\r\n150\r\n",
+        "-i",
+        "\u{feff}GPU:0\r\n 2\r\n",
+        "-d",
+        " 100",
+        "-c",
+        "1\r",
+    ]);
+    assert_eq!(output(typed.env("GPUPROF_DCGM_HOST", host), 0), plain);
+    Ok(())
+}
+
 fn shows_mig_rows_by_default() -> Result {
     let engine = Engine::on_socket(&[])?;
     let text = output(&mut dmon("--nvml -e 1002 -c 1"), 0);
@@ -128,6 +150,7 @@ fn promtool_parses_the_prometheus_text() -> Result {
         let Ok(mut child) =
             promtool.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()
         else {
+            assert!(std::env::var_os("GPUPROF_TEST_ALL_TOOLS").is_none(), "promtool is not installed");
             sim::ignore("promtool is not installed");
         };
         child.stdin.take().unwrap().write_all(page.as_bytes())?;
@@ -145,6 +168,7 @@ fn lists_fields_with_or_without_libdcgm() {
     let has = |text: &str, row: [&str; 2]| text.lines().any(|line| line.split_whitespace().skip(1).eq(row));
     let text = output(sim::cli().args(["dmon", "-l"]), 0);
     assert!(has(&text, ["SMACT", "1002"]) && has(&text, ["POWER", "155"]), "{text}");
+    assert_eq!(output(sim::cli().args(["dmon", "--host", "/no/engine", "-l"]), 0), text);
     let text = output(sim::cli().args(["dmon", "-l"]).env("GPUPROF_DCGM_LIB", "/nonexistent"), 0);
     assert!(has(&text, ["SMACT", "1002"]) && !has(&text, ["POWER", "155"]), "{text}");
 }
@@ -156,6 +180,8 @@ fn bad_arguments_exit_with_2() {
         ("-e ,", "one field"),
         ("-e 1001 -i cpu:0", "cpu:0"),
         ("-e 1001 -d 10", "100 ms"),
+        ("-e 1001 -d 1s", "no unit"),
+        ("-l -e 1001", "--list"),
         ("-e 1001 --nvml --embedded", "--embedded"),
         ("-e 155 --nvml", "155"),
         ("-e 1001 --host a:b", "a:b"),

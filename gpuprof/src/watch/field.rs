@@ -54,8 +54,12 @@ impl Field {
 
     /// Its names and unit. Only fields 1001 to 1016 are known without libdcgm.
     pub fn info(self) -> Option<&'static FieldInfo> {
-        let find = |list: &'static [FieldInfo]| list.iter().find(|info| info.field == self);
-        find(catalog::built_in()).or_else(|| find(catalog::from_dcgm().ok()?))
+        self.among(catalog::built_in()).or_else(|| self.among(catalog::from_dcgm().ok()?))
+    }
+
+    /// Its entry in a list that is in order of id.
+    pub(super) fn among(self, list: &[FieldInfo]) -> Option<&FieldInfo> {
+        list.get(list.binary_search_by_key(&self, |info| info.field).ok()?)
     }
 
     /// Whether it comes from the profiling hardware.
@@ -84,22 +88,26 @@ impl FromStr for Field {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        let among = |list: &[FieldInfo]| {
+        let named = |list: &[FieldInfo]| -> Vec<Self> {
             let fits = |info: &&FieldInfo| {
-                [&info.short_name, &info.name].iter().any(|n| n.eq_ignore_ascii_case(text))
+                [&info.short_name, &info.name].iter().any(|name| name.eq_ignore_ascii_case(text))
             };
-            list.iter().find(fits).map(|info| info.field)
+            list.iter().filter(fits).map(|info| info.field).filter(|_| !text.is_empty()).collect()
         };
         let known = text.parse().ok().map(Self).or_else(|| prometheus::field_named(text));
-        if let Some(field) = known.or_else(|| among(catalog::built_in())) {
+        if let Some(field) = known.or_else(|| named(catalog::built_in()).pop()) {
             return Ok(field);
         }
-        let all = catalog::from_dcgm();
-        all.as_ref().ok().and_then(|all| among(all)).ok_or_else(|| {
-            let why =
-                if all.is_err() { "; without libdcgm, only those of 1001 to 1016 are known" } else { "" };
-            Error::InvalidInput(format!("no field has the id or name {text:?}{why}"))
-        })
+        let unknown = format!("no field has the id or name {text:?}");
+        Err(Error::InvalidInput(match catalog::from_dcgm().map(named).as_deref() {
+            Ok(&[field]) => return Ok(field),
+            Ok([]) => unknown,
+            Ok(several) => {
+                let ids: Vec<_> = several.iter().map(|field| field.0.to_string()).collect();
+                format!("{text:?} names each of the fields {}; give an id", ids.join(", "))
+            }
+            Err(_) => format!("{unknown}; without libdcgm, only those of 1001 to 1016 are known"),
+        }))
     }
 }
 

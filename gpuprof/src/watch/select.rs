@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// A choice of GPUs and MIG instances. The default is those that this process may use.
 ///
-/// It parses from a list with commas, as `dcgmi dmon -i` takes it:
+/// It parses from a list with commas or line ends, as `dcgmi dmon -i` takes it:
 ///
 /// | Item | Means |
 /// |---|---|
@@ -50,6 +50,7 @@ impl FromStr for Entities {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
         // dcgmi's way to ask for the default.
         if text.trim() == "-1" {
             return Ok(Self::default());
@@ -57,7 +58,7 @@ impl FromStr for Entities {
         let mut in_braces = false;
         let items = text.split(|letter| {
             in_braces = letter == '{' || (in_braces && letter != '}');
-            letter == ',' && !in_braces
+            matches!(letter, ',' | '\n') && !in_braces
         });
         let item = |text: &str| {
             let bad = || format!("{text:?} is not an entity such as 0, 0-3, i:7, c:2, */* or a UUID");
@@ -249,6 +250,7 @@ mod tests {
     fn reads_dcgmi_lists() {
         for (text, expected) in [
             ("2, 0,\r\n", "GPU 0,GPU 2"),
+            ("\u{feff}GPU-ab2f\r\nGPU-ab0f\r\n", "GPU 0,GPU 2"),
             ("{0-1},GPU:1", "GPU 0,GPU 1"),
             ("g:{0,2},I:7,c:7", "GPU 0,GPU-I 7,GPU-CI 7,GPU 2"),
             ("*/*,2/*", "GPU-I 7"),

@@ -68,7 +68,7 @@ impl EngineTap {
         let known = catalog::from_dcgm()?;
         let info = |field: &Field| {
             let unknown = || Error::InvalidInput(format!("this release of DCGM has no field {}", field.id()));
-            known.iter().find(|info| info.field == *field).ok_or_else(unknown)
+            field.among(known).ok_or_else(unknown)
         };
         let infos: Vec<&FieldInfo> = watch.fields.iter().map(info).collect::<Result<_, _>>()?;
         let slot = |entity: &Entity, info: &FieldInfo| Slot {
