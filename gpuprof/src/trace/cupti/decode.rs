@@ -34,7 +34,7 @@ impl Decoder {
     pub fn new(cupti: &'static Cupti) -> Self {
         Self {
             cupti,
-            names: Names::default(),
+            names: Names::new(),
             contexts: HashMap::default(),
             kinds: Kinds::empty(),
             graph_ids_are_wrong: false,

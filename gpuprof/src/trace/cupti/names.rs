@@ -23,7 +23,7 @@ pub enum Label {
 }
 
 impl Label {
-    /// One word, which hashes faster than the enum does.
+    /// One word, which no address equals.
     #[inline]
     fn key(self) -> u64 {
         let (tag, value): (u64, u32) = match self {
@@ -34,7 +34,7 @@ impl Label {
             Self::Free(memory) => (5, memory),
             Self::Wait(kind) => (6, kind),
         };
-        tag << 32 | u64::from(value)
+        1 << 63 | tag << 32 | u64::from(value)
     }
 
     /// In Kineto's words, which HTA matches on. The lists follow CUPTI's enums.
@@ -81,49 +81,71 @@ fn function(cupti: &Cupti, runtime: bool, id: u32) -> String {
     }
 }
 
-#[derive(Debug)]
-struct Known {
-    name: Name,
-    /// Whether it is of a function that can give work to a GPU.
-    launches: bool,
-    /// The batch that last used it, and its index there.
-    used: (u64, u32),
-}
+/// A name's index in the batch being made, and whether it is of a function that can give work to a GPU.
+type Found = (u32, bool);
 
-#[derive(Debug, Default)]
+const RECENT: usize = 256;
+
+#[derive(Debug)]
 pub struct Names {
-    batch: u64,
-    labels: HashMap<u64, Known>,
-    /// Good for one batch only: before 13.4.1, an address can come to hold another name.
-    addresses: HashMap<usize, u32>,
+    /// By a label's key or a symbol's address. Good for one batch only: before 13.4.1, an address can come to hold
+    /// another name.
+    in_batch: HashMap<u64, Found>,
+    /// The same, one to a slot, which takes half the time to look up.
+    recent: Box<[Option<(u64, Found)>; RECENT]>,
+    labels: HashMap<u64, (Name, bool)>,
     symbols: HashMap<Box<[u8]>, Name>,
     symbol_bytes: usize,
 }
 
 impl Names {
-    pub fn next_batch(&mut self) {
-        self.batch += 1;
-        self.addresses.clear();
+    pub fn new() -> Self {
+        let (in_batch, labels, symbols) = Default::default();
+        Self { in_batch, recent: Box::new([None; RECENT]), labels, symbols, symbol_bytes: 0 }
     }
 
-    /// The name's index in `batch`, and whether it is of a function that launches work.
-    #[inline]
-    pub fn label(&mut self, cupti: &Cupti, label: Label, batch: &mut Batch) -> (u32, bool) {
-        match self.labels.get(&label.key()) {
-            Some(known) if known.used.0 == self.batch => (known.used.1, known.launches),
-            _ => self.add_label(cupti, label, batch),
+    pub fn next_batch(&mut self) {
+        self.in_batch.clear();
+        self.recent.fill(None);
+    }
+
+    #[inline(always)]
+    fn find(&mut self, key: u64, batch: &mut Batch, make: impl FnOnce(&mut Self) -> (Name, bool)) -> Found {
+        let slot = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT.ilog2())) as usize;
+        match self.recent[slot] {
+            Some((same, found)) if same == key => found,
+            _ => self.find_slowly(key, slot, batch, make),
         }
     }
 
     #[cold]
-    fn add_label(&mut self, cupti: &Cupti, label: Label, batch: &mut Batch) -> (u32, bool) {
-        let known = self.labels.entry(label.key()).or_insert_with(|| {
-            let text = label.text(cupti);
-            let launches = ["Launch", "Memcpy", "Memset"].iter().any(|verb| text.contains(verb));
-            Known { name: Name::new(text), launches, used: (0, 0) }
+    fn find_slowly(
+        &mut self,
+        key: u64,
+        slot: usize,
+        batch: &mut Batch,
+        make: impl FnOnce(&mut Self) -> (Name, bool),
+    ) -> Found {
+        let found = self.in_batch.get(&key).copied().unwrap_or_else(|| {
+            let (name, launches) = make(self);
+            let found = (batch.add_name(name), launches);
+            self.in_batch.insert(key, found);
+            found
         });
-        known.used = (self.batch, batch.add_name(known.name.clone()));
-        (known.used.1, known.launches)
+        self.recent[slot] = Some((key, found));
+        found
+    }
+
+    #[inline(always)]
+    pub fn label(&mut self, cupti: &Cupti, label: Label, batch: &mut Batch) -> Found {
+        self.find(label.key(), batch, move |names| {
+            let new = || {
+                let text = label.text(cupti);
+                let launches = ["Launch", "Memcpy", "Memset"].iter().any(|verb| text.contains(verb));
+                (Name::new(text), launches)
+            };
+            names.labels.entry(label.key()).or_insert_with(new).clone()
+        })
     }
 
     /// The index in `batch` of a kernel's demangled name.
@@ -131,22 +153,15 @@ impl Names {
     /// # Safety
     ///
     /// `symbol` must be null or a C string.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn kernel(&mut self, symbol: *const c_char, batch: &mut Batch) -> u32 {
-        match self.addresses.get(&symbol.addr()) {
-            Some(&index) => index,
-            // SAFETY: the caller's promise.
-            None => self.add_kernel(
-                symbol.addr(),
-                unsafe { c_text(symbol) }.unwrap_or(b"(unnamed kernel)"),
-                batch,
-            ),
-        }
+        // SAFETY: the caller's promise.
+        let text = move || unsafe { c_text(symbol) }.unwrap_or(b"(unnamed kernel)");
+        self.find(symbol.addr() as u64, batch, move |names| (names.demangled(text()), false)).0
     }
 
-    #[cold]
-    fn add_kernel(&mut self, address: usize, symbol: &[u8], batch: &mut Batch) -> u32 {
-        let name = self.symbols.get(symbol).cloned().unwrap_or_else(|| {
+    fn demangled(&mut self, symbol: &[u8]) -> Name {
+        self.symbols.get(symbol).cloned().unwrap_or_else(|| {
             if self.symbol_bytes > SYMBOL_CACHE_BYTES {
                 (self.symbols, self.symbol_bytes) = Default::default();
             }
@@ -154,10 +169,7 @@ impl Names {
             self.symbol_bytes += 128 + symbol.len() + name.text().len();
             self.symbols.insert(symbol.into(), name.clone());
             name
-        });
-        let index = batch.add_name(name);
-        self.addresses.insert(address, index);
-        index
+        })
     }
 }
 

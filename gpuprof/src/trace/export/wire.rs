@@ -5,20 +5,27 @@ pub struct Wire<'a>(pub &'a mut Vec<u8>);
 
 impl Wire<'_> {
     #[inline(always)]
-    fn raw(&mut self, mut value: u64) {
+    fn raw(&mut self, value: u64) {
         if value < 0x80 {
             return self.0.push(value as u8);
         }
-        // A copy of fixed size, cut back, is faster than a push for each byte.
-        let (mut bytes, mut length) = ([0; 10], 0);
-        while value >= 0x80 {
-            bytes[length] = value as u8 | 0x80;
-            (value, length) = (value >> 7, length + 1);
+        // Seven bits to a byte, eight bytes at once: a timestamp has nine, and each slice has two timestamps.
+        const MORE: u64 = 0x8080_8080_8080_8080;
+        let bits = value & 0x0fff_ffff | (value & 0x00ff_ffff_f000_0000) << 4;
+        let bits = bits & 0x0000_3fff_0000_3fff | (bits & 0x0fff_c000_0fff_c000) << 2;
+        let bits = bits & 0x007f_007f_007f_007f | (bits & 0x3f80_3f80_3f80_3f80) << 1;
+        match value >> 56 {
+            0 => {
+                let unused = bits.leading_zeros() / 8;
+                self.0.extend_from_slice(&(bits | MORE >> 8 >> (8 * unused)).to_le_bytes());
+                self.0.truncate(self.0.len() - unused as usize);
+            }
+            top => {
+                self.0.extend_from_slice(&(bits | MORE).to_le_bytes());
+                self.0.push(top as u8);
+                self.0.extend((top >= 0x80).then_some(1));
+            }
         }
-        bytes[length] = value as u8;
-        let end = self.0.len() + length + 1;
-        self.0.extend_from_slice(&bytes);
-        self.0.truncate(end);
     }
 
     #[inline(always)]
@@ -61,5 +68,22 @@ impl Wire<'_> {
         let mut prefix = Vec::new();
         Wire(&mut prefix).raw(length as u64);
         self.0.splice(start - 1..start, prefix);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Wire;
+
+    #[test]
+    fn numbers_of_every_length_are_varints() {
+        let values =
+            (0..64).flat_map(|shift| [1, u64::MAX, 0xd6e8_feb8_6659_fd93].map(|v| [v << shift, v >> shift]));
+        for value in values.flatten() {
+            let mut bytes = Vec::new();
+            Wire(&mut bytes).raw(value);
+            // Postcard's integers are the same varints.
+            assert_eq!(bytes, postcard::to_stdvec(&value).unwrap(), "{value:#x}");
+        }
     }
 }

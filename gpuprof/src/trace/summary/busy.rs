@@ -31,9 +31,15 @@ impl Busy {
         }
     }
 
+    /// How many merged intervals end before any late one begins.
+    fn untouched(&self) -> usize {
+        let earliest = self.late.iter().map(|late| late.0).min();
+        earliest
+            .map_or(self.merged.len(), |earliest| self.merged.partition_point(|merged| merged.1 < earliest))
+    }
+
     fn merge(&mut self) {
-        let Some(earliest) = self.late.iter().map(|late| late.0).min() else { return };
-        let untouched = self.merged.partition_point(|merged| merged.1 < earliest);
+        let untouched = self.untouched();
         let mut rest = std::mem::take(&mut self.late);
         rest.extend(self.merged.drain(untouched..));
         // The stable sort finds the runs that are in order already.
@@ -43,21 +49,24 @@ impl Busy {
     }
 
     fn forget(&mut self, count: usize) {
-        for (start, end) in self.merged.drain(..count) {
-            let (first, last, busy) = self.past.get_or_insert((start, start, 0));
-            (*first, *last) = (start.min(*first), end.max(*last));
-            // For an interval too late to be placed, this takes it to have filled idle time.
-            *busy = busy.saturating_add(end - start).min(*last - *first);
-        }
+        self.past = self.merged.drain(..count).fold(self.past, extend);
     }
 
     /// Busy and idle time.
     pub fn totals(&self) -> (u64, u64) {
-        let mut all = self.clone();
-        all.merge();
-        all.forget(all.merged.len());
-        all.past.map_or((0, 0), |(first, last, busy)| (busy, last - first - busy))
+        let (settled, touched) = self.merged.split_at(self.untouched());
+        let mut rest = Self { merged: touched.to_vec(), late: self.late.clone(), past: None };
+        rest.merge();
+        let all = settled.iter().chain(&rest.merged).copied().fold(self.past, extend);
+        all.map_or((0, 0), |(first, last, busy)| (busy, last - first - busy))
     }
+}
+
+/// For an interval too late to be placed, this takes it to have filled idle time.
+fn extend(past: Option<(u64, u64, u64)>, (start, end): (u64, u64)) -> Option<(u64, u64, u64)> {
+    let (first, last, busy) = past.unwrap_or((start, start, 0));
+    let (first, last) = (start.min(first), end.max(last));
+    Some((first, last, busy.saturating_add(end - start).min(last - first)))
 }
 
 #[cfg(test)]
