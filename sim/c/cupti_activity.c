@@ -1,4 +1,6 @@
-/* Which activities are traced, and the ids that tie their records together. */
+/* Which activities are traced, and the ids that tie their records together.
+ *
+ * Settings: STRAND makes turning kernels off strand the records of the work under way. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -51,6 +53,7 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
 
 CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
     SIM_CUPTI_CALL();
+    SIM_REQUIRE(sim_initialised, "a dump was asked for before the driver could answer");
     SIM_TRY(enable(kind));
     if (kind == CUPTI_ACTIVITY_KIND_DEVICE) sim_record_devices();
     if (kind == CUPTI_ACTIVITY_KIND_CONTEXT) SIM_EACH(CUcontext, context, sim_contexts) sim_record_context(context);
@@ -61,6 +64,7 @@ CUptiResult cuptiActivityEnableAndDump(CUpti_ActivityKind kind) {
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
     SIM_CUPTI_CALL();
     if (!kind || kind >= CUPTI_ACTIVITY_KIND_COUNT) return CUPTI_ERROR_INVALID_KIND;
+    if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && sim_setting("STRAND", 0)) sim_strand_records();
     set(kind, false);
     return CUPTI_SUCCESS;
 }
@@ -122,7 +126,8 @@ CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind 
 }
 
 void sim_trace_enter(SimApi *api) {
-    bool traced = sim_traces_api(api->domain, api->id);
+    /* A call that begins in a trace leaves its record, even if it outlasts the trace. */
+    bool traced = api->traced = sim_traces_api(api->domain, api->id);
     api->start = traced || kinds[CUPTI_ACTIVITY_KIND_SYNCHRONIZATION] ? sim_now() : 0;
     /* From 12.8, a function that a filter leaves out has no external ids either. */
     bool has_ids = traced || (CUDA_VERSION < 12080 && filtered);
@@ -134,7 +139,7 @@ void sim_trace_enter(SimApi *api) {
 }
 
 void sim_trace_leave(const SimApi *api) {
-    if (!api->start || api->within_runtime || sim_replaying) return;
+    if (!api->traced || api->within_runtime || sim_replaying) return;
     sim_record_api(api->domain, (CUpti_ActivityAPI){
         .cbid = api->id, .start = api->start, .end = sim_now(), .threadId = sim_thread_id(),
         .correlationId = api->correlation, .returnValue = api->result,

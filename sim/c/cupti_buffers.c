@@ -104,6 +104,14 @@ void sim_record(const void *record, size_t size, uint64_t ready) {
     buffer->ready = MAX(buffer->ready, ready);
 }
 
+void sim_strand_records(void) {
+    SIM_LOCK(lock);
+    uint64_t now = sim_now();
+    for (Buffer *buffer = held; buffer; buffer = buffer->next)
+        for (Entry *entry = buffer->entries; entry < buffer->entries + buffer->count; entry++)
+            if (entry->ready > now) buffer->ready = entry->ready = SIM_NEVER;
+}
+
 /* Reverses each run of records, and blanks the times of those whose work has not ended. */
 static void finish(Buffer *buffer, uint64_t now) {
     _Alignas(8) uint8_t run[SHUFFLED_RUN * MAX_RECORD];

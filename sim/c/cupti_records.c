@@ -50,7 +50,7 @@ static uint32_t process_id(void) {
 void sim_record_api(CUpti_CallbackDomain domain, CUpti_ActivityAPI record) {
     record.kind = domain == CUPTI_CB_DOMAIN_DRIVER_API ? CUPTI_ACTIVITY_KIND_DRIVER : CUPTI_ACTIVITY_KIND_RUNTIME;
     record.processId = process_id();
-    if (sim_traces_api(domain, record.cbid)) sim_record(&record, sizeof record, 0);
+    sim_record(&record, sizeof record, 0);
 }
 
 void sim_record_work(const SimWork *w) {

@@ -37,10 +37,13 @@ static void deliver(char kind, const uint64_t *n, const char *name) {
             sim_record_work(&work);
             break;
         case 'D':
-        case 'R':
-            sim_record_api(kind == 'D' ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API, (CUpti_ActivityAPI){
-                .cbid = n[CALLBACK], .start = n[START], .end = n[END], .threadId = n[THREAD], .correlationId = n[CORRELATION]});
+        case 'R': {
+            CUpti_CallbackDomain domain = kind == 'D' ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API;
+            if (sim_traces_api(domain, n[CALLBACK]))
+                sim_record_api(domain, (CUpti_ActivityAPI){
+                    .cbid = n[CALLBACK], .start = n[START], .end = n[END], .threadId = n[THREAD], .correlationId = n[CORRELATION]});
             break;
+        }
         case 'N':
             sim_record_marker(CUPTI_ACTIVITY_FLAG_MARKER_START, ++ranges, n[START], n[THREAD], sim_intern(name), NULL);
             sim_record_marker(CUPTI_ACTIVITY_FLAG_MARKER_END, ranges, n[END], n[THREAD], NULL, NULL);

@@ -81,6 +81,7 @@ typedef struct {
     CUresult result;
     /* The tool's own. */
     uint64_t correlation_data, start;
+    bool traced;
 } SimApi;
 
 typedef struct {

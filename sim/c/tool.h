@@ -39,6 +39,8 @@ void sim_record(const void *record, size_t size, uint64_t ready);
 #define SIM_RECORD(ready, Type, ...) sim_record(&(Type){__VA_ARGS__}, sizeof(Type), ready)
 void sim_blank_times(CUpti_Activity *record);
 bool sim_has_buffers(void);
+/* Makes the records of the work under way never complete. */
+void sim_strand_records(void);
 /* Ends the use of buffers, returning those that CUPTI holds or losing them. */
 void sim_end_buffers(bool deliver);
 
@@ -51,7 +53,7 @@ void sim_trace_leave(const SimApi *api);
 void sim_trace_work(const SimWork *work);
 bool sim_traces_api(CUpti_CallbackDomain domain, CUpti_CallbackId id);
 
-/* Records. Each is written only if its kind is being traced. */
+/* Records. Each but a call's is written only if its kind is being traced. */
 void sim_record_api(CUpti_CallbackDomain domain, CUpti_ActivityAPI record);
 void sim_record_work(const SimWork *work);
 void sim_record_memory(const SimApi *api, bool allocated, CUpti_ActivityMemoryKind kind, void *address, size_t bytes);

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(slices_in_any_order_keep_their_times_in_perfetto),
         test!(a_damaged_or_cut_journal_is_an_error_or_a_prefix),
         test!(an_unknown_kind_is_counted),
+        test!(scopes_are_found_after_correlation_ids_wrap),
         test!(scopes_that_overflow_the_log_are_counted_and_never_guessed),
         test!(a_hundred_thousand_kernels_and_long_names),
     ];
@@ -35,9 +36,13 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn feed(release: Cupti) -> Feed {
+    feed_of(release, Kinds::all())
+}
+
+fn feed_of(release: Cupti, kinds: Kinds) -> Feed {
     // SAFETY: there is no other thread.
     unsafe { std::env::set_var("GPUPROF_CUPTI_LIB", release.library().unwrap()) };
-    Feed::new(Kinds::all()).unwrap()
+    Feed::new(kinds).unwrap()
 }
 
 fn runner(cases: u32) -> TestRunner {
@@ -231,6 +236,20 @@ fn an_unknown_kind_is_counted() {
     let (batches, losses) = decode(&mut feed, &buffers);
     assert!(matches!(batches[0].records().next().unwrap().activity, Activity::Kernel(_)));
     assert!(losses.unreadable_bytes >= 512, "{losses}");
+}
+
+fn scopes_are_found_after_correlation_ids_wrap() {
+    let (mut feed, mut before, mut after) =
+        (feed_of(Cupti::V13_0, Kinds::default()), Buffers::new(), Buffers::new());
+    before.call(this_thread(), (now(), now()), u32::MAX);
+    decode(&mut feed, &before);
+    let _late = gpuprof::trace::scope("late");
+    after.kernel(c"kernel", 7, (1, 2), 1);
+    after.full.push(Vec::new());
+    after.call(this_thread(), (now(), now()), 1);
+    let (batches, losses) = decode(&mut feed, &after);
+    let kernel = batches.iter().flat_map(Batch::records).find(|record| record.name == "kernel").unwrap();
+    assert_eq!((crate::support::path(&kernel), losses), ("late".to_owned(), Losses::default()));
 }
 
 fn scopes_that_overflow_the_log_are_counted_and_never_guessed() {

@@ -42,7 +42,7 @@ fn each_call_fails_in_turn() {
             // The clock is checked at the start. NVIDIA documents no way for it to fail later.
             "cuptiGetTimestamp" => 1,
             // How many more there are depends on when the kernel ends.
-            "cuptiActivityFlushAll" | "cuptiActivityGetNumDroppedRecords" => 3,
+            "cuptiActivityFlushAll" | "cuptiActivityGetNumDroppedRecords" => 4,
             _ => uses,
         };
         for nth in 1..=uses as u32 {
@@ -53,6 +53,10 @@ fn each_call_fails_in_turn() {
                 }
                 ("cuptiGetCallbackName", Ok(trace)) => {
                     assert!(trace.records().any(|record| record.name.starts_with("driver function ")));
+                }
+                // The flush before the trace only clears what others have left.
+                ("cuptiActivityFlushAll" | "cuptiActivityGetNumDroppedRecords", Ok(trace)) if nth == 1 => {
+                    assert!(grids(&trace) == [1] && trace.info().losses.is_empty());
                 }
                 // 11.8 has no domain in which to report a fatal error.
                 ("cuptiEnableDomain", Ok(trace)) => assert_eq!(trace.info().cupti_version, 18),

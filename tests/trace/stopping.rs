@@ -1,21 +1,26 @@
 //! A stop waits for launched work without synchronising, for a bounded time, and harms nothing.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use gpuprof::trace::{Activity, Tracer, detach, scope, trace};
 use gpuprof::{Callbacks, Error};
-use sim::{Cupti, Test, control};
+use sim::{Cupti, Node, Test, control};
 
-use crate::driver::{Gpu, eventually};
+use crate::driver::{Gpu, eventually, resident_cupti};
 use crate::support::{Spin, grid, grids, kernel_count, path};
 use crate::test;
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(it_waits_for_kernels_under_way).cupti(Cupti::SIMULATED),
+        Test::new("stopping::it_leaves_recording_on_under_running_work", it_waits_for_kernels_under_way)
+            .on([Node::h100().set("STRAND", 1)]),
         test!(it_waits_for_a_graph_under_way),
+        test!(a_thread_that_never_lets_the_gpu_go_idle_does_not_prolong_it).cupti(Cupti::SIMULATED),
+        test!(a_call_that_outlasts_a_trace_spoils_no_later_one).cupti(Cupti::SIMULATED).simulator_only(),
+        test!(another_tools_buffer_is_left_to_it).simulator_only(),
         test!(a_kernel_that_never_ends_is_counted).cupti(Cupti::SIMULATED).simulator_only(),
         test!(a_capture_in_another_thread_survives),
         test!(a_destroyed_context_keeps_its_records),
@@ -25,7 +30,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Longer than the time after which a stop turns recording off.
+/// Longer than the time after which a stop may turn recording off.
 const LONG: Duration = Duration::from_millis(600);
 
 fn it_waits_for_kernels_under_way() {
@@ -54,6 +59,69 @@ fn it_waits_for_a_graph_under_way() {
             .iter()
             .all(|r| matches!(r.activity, Activity::Kernel(kernel) if kernel.graph.is_some()))
     );
+}
+
+/// Its buffer would take a minute to fill, so a stop that waited for that would time out, with work unfinished.
+fn a_thread_that_never_lets_the_gpu_go_idle_does_not_prolong_it() {
+    let (gpu, done, started) = (Gpu::new(0), AtomicBool::new(false), Barrier::new(2));
+    let recording = Tracer::new().timeout(Duration::from_secs(20)).start().unwrap();
+    let trace = std::thread::scope(|threads| {
+        threads.spawn(|| {
+            let (spin, stream, step) = (Spin::new(&gpu), gpu.stream(), Duration::from_millis(150));
+            spin.launch(10 * step, stream);
+            started.wait();
+            while !done.load(Ordering::Relaxed) {
+                spin.launch(step, stream);
+                std::thread::sleep(step);
+            }
+        });
+        started.wait();
+        let trace = recording.finish();
+        done.store(true, Ordering::Relaxed);
+        trace.unwrap()
+    });
+    assert!(
+        trace.kernels()[0].duration.as_secs() >= 1 && trace.info().losses.is_empty(),
+        "{}",
+        trace.summary()
+    );
+}
+
+/// Its record opens a buffer between the traces, which the next trace's kernel would then share.
+fn a_call_that_outlasts_a_trace_spoils_no_later_one() {
+    let gpu = Gpu::new(0);
+    let (spin, first) = (Spin::new(&gpu), Tracer::new().start().unwrap());
+    control::runtime_call("cudaDeviceSynchronize", 165, || first.finish().unwrap());
+    assert_eq!(control::live("activity buffer"), 1);
+    let next = trace(|| spin.launch(Duration::from_millis(100), 0)).1.unwrap();
+    assert!(grids(&next) == [1] && next.info().losses.is_empty(), "{}", next.summary());
+    assert!(next.records().all(|record| record.name != "cudaDeviceSynchronize"));
+}
+
+/// CUPTI returns it to whoever registered last. It has the size of gpuprof's own.
+fn another_tools_buffer_is_left_to_it() {
+    const SIZE: usize = 128 << 10;
+    static THEIRS: [AtomicU64; SIZE / 8] = [const { AtomicU64::new(0) }; SIZE / 8];
+    unsafe extern "C" fn lend(buffer: *mut *mut u8, size: *mut usize, most: *mut usize) {
+        // SAFETY: CUPTI passes valid pointers.
+        unsafe { (*buffer, *size, *most) = (THEIRS.as_ptr().cast_mut().cast(), SIZE, 0) };
+    }
+    extern "C" fn take_back(_: cupti_sys::CUcontext, _: u32, _: *mut u8, _: usize, _: usize) {}
+
+    let (gpu, kind) = (Gpu::new(0), cupti_sys::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
+    trace(|| ()).1.unwrap();
+    let cupti = resident_cupti();
+    // SAFETY: the functions and the buffer live for ever.
+    unsafe {
+        cupti.cuptiActivityRegisterCallbacks.unwrap()(Some(lend), Some(take_back));
+        cupti.cuptiActivityEnable.unwrap()(kind);
+        gpu.launch("second", 9);
+        cupti.cuptiActivityDisable.unwrap()(kind);
+    }
+    cu!(cuCtxSynchronize());
+    let trace = trace(|| gpu.launch("first", 1)).1.unwrap();
+    assert_eq!((grids(&trace), trace.info().gpus.len()), (vec![1], 1));
+    assert_ne!(THEIRS[0].load(Ordering::Relaxed), 0, "it was recycled");
 }
 
 fn a_kernel_that_never_ends_is_counted() {

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use gpuprof::callbacks::{Event, Resource, Subscription};
 use gpuprof::counters::{Profile, Profiling};
+use gpuprof::inject::during_cuda_init;
 use gpuprof::trace::{Kinds, Recording};
 use gpuprof::{Callbacks, Domains, Error, Result, Tracer};
 
@@ -54,7 +55,9 @@ fn begin() -> Result<()> {
     let rank = Rank::of_this_process();
     let session = Session { spool: Writer::create(settings.spool.as_ref(), rank)?, rank, settings };
     // An open window starts before `cuInit` returns, so that it misses nothing.
-    let started = (SystemTime::now() >= session.settings.from).then(|| session.start());
+    let is_open = SystemTime::now() >= session.settings.from;
+    // SAFETY: the driver has called `InitializeInjection`.
+    let started = is_open.then(|| unsafe { during_cuda_init(|| session.start()) });
     // A trace bounds its own wait for the GPU, and may have much left to write.
     let patience =
         if session.settings.counters.metrics.is_empty() { Duration::MAX } else { COUNTERS_AT_EXIT };
@@ -115,12 +118,12 @@ impl Session {
         if self.time_left().is_zero() {
             return Ok(None);
         }
-        let start = || match self.settings.counters.counters() {
-            Some(counters) => counters.start().map(Profiler::Counters),
-            None => Ok(Profiler::Trace(self.tracer().start()?, finish_before_the_driver()?)),
+        let profiler = match self.settings.counters.counters() {
+            // A late start too skips the trial on a context, which would be the program's to create.
+            // SAFETY: the driver has called `InitializeInjection`.
+            Some(counters) => Profiler::Counters(unsafe { during_cuda_init(|| counters.start()) }?),
+            None => Profiler::Trace(self.tracer().start()?, finish_before_the_driver()?),
         };
-        // SAFETY: the driver has called `InitializeInjection`.
-        let profiler = unsafe { gpuprof::inject::during_cuda_init(start) }?;
         self.spool.note(&Note::Started).map(|()| Some(profiler))
     }
 

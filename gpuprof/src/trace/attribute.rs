@@ -6,16 +6,14 @@ use super::Activity;
 use super::batch::{Batch, Entry, NONE};
 use super::scope::timeline::{Place, Timeline};
 
-/// Ids rise by one with each call, so the table holds the latest calls, this many.
+/// Ids rise by one with each call, so the table holds the latest calls, this many. They wrap, so none is compared for order.
 const CALLS: usize = 1 << 18;
 
 /// Recent calls by correlation id.
 #[derive(Debug, Default)]
 pub struct Calls {
-    /// The id and the thread, then the time. Empty until there are scopes.
+    /// The id and the thread, then the time. Empty until a trace wants scopes.
     slots: Vec<[u64; 2]>,
-    /// The last call from before there were scopes.
-    unscoped: u32,
 }
 
 impl Calls {
@@ -27,9 +25,8 @@ impl Calls {
 
     #[inline]
     pub fn insert(&mut self, correlation: u32, thread: u32, time: u64) {
-        match self.slots.get_mut(correlation as usize % CALLS) {
-            Some(slot) => *slot = [u64::from(correlation) << 32 | u64::from(thread), time],
-            None => self.unscoped = self.unscoped.max(correlation),
+        if let Some(slot) = self.slots.get_mut(correlation as usize % CALLS) {
+            *slot = [u64::from(correlation) << 32 | u64::from(thread), time];
         }
     }
 
@@ -42,7 +39,7 @@ impl Calls {
 
 /// Whether the calls behind a batch's GPU work have all been seen. A call's record follows that of its kernel.
 pub fn is_ready(batch: &Batch, calls: &Calls) -> bool {
-    let seen = |entry: &Entry| entry.correlation <= calls.unscoped || calls.get(entry.correlation).is_some();
+    let seen = |entry: &Entry| entry.correlation == 0 || calls.get(entry.correlation).is_some();
     // From the end, where the missing call nearly always is.
     batch.entries.iter().rev().all(|entry| entry.activity.queue().is_none() || seen(entry))
 }
@@ -70,15 +67,12 @@ pub fn attribute(batch: &mut Batch, calls: &Calls, own: &Timeline, nvtx: &Timeli
     };
     let (mut last, mut unknown) = ((0, 0..0, None), 0);
     for entry in entries.iter_mut().filter(|entry| !matches!(entry.activity, Activity::Call(_))) {
-        let index = match calls.get(entry.correlation) {
-            Some((thread, time)) => {
-                if thread != last.0 || !last.1.contains(&time) {
-                    last = look_up(thread, time);
-                }
-                last.2
+        let index = calls.get(entry.correlation).and_then(|(thread, time)| {
+            if thread != last.0 || !last.1.contains(&time) {
+                last = look_up(thread, time);
             }
-            None => (1..=calls.unscoped).contains(&entry.correlation).then_some(NONE),
-        };
+            last.2
+        });
         entry.scope = index.unwrap_or(NONE);
         unknown += u64::from(index.is_none() && entry.activity.queue().is_some());
     }

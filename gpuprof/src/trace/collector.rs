@@ -13,7 +13,7 @@ use crate::diagnosis::{Tried, explain};
 use crate::load::Cupti;
 use crate::{Error, Result};
 
-/// How long a stop waits before it turns recording off, so that busy threads stop adding to the buffers it waits for.
+/// After this, a wait for the GPU counts as long.
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,33 +153,33 @@ impl Collector {
     }
 
     /// Waits until the work launched so far has ended and reached the traces. After `timeout`, the rest counts as
-    /// unfinished. `quieten` is called if the wait grows long.
+    /// unfinished. `while_long` is called again and again if the wait grows long.
     ///
     /// A plain flush holds back a buffer until all its work has ended, so waiting for the buffers waits for the work.
     /// Synchronising would break a stream capture in another thread, and could not be bounded.
-    pub fn settle(&self, timeout: Duration, quieten: impl FnOnce() -> Result<()>) -> Result<()> {
-        let began = Instant::now();
+    pub fn settle(&self, timeout: Duration, while_long: impl FnMut() -> Result<()>) -> Result<()> {
         let (time, settled) = self.collect(Flush::Complete)?;
-        if settled < time && !self.poll(time, began, timeout.min(GRACE))? {
-            quieten()?;
-            if !self.poll(time, began, timeout)? {
-                self.collect(Flush::Forced)?;
-            }
+        if settled < time && !self.poll(time, timeout, while_long)? {
+            self.collect(Flush::Forced)?;
         }
         // A launch that was under way has its call in a later buffer.
         if self.state().pipeline.holds_before(time) {
             let (later, _) = self.collect(Flush::Complete)?;
-            self.poll(later, Instant::now(), timeout.min(GRACE))?;
+            self.poll(later, timeout.min(GRACE), || Ok(()))?;
         }
         self.state().step(|pipeline, mut emit| pipeline.release_before(time, &mut emit));
         Ok(())
     }
 
-    /// Whether every record from before `time` was seen within `timeout` of `began`.
-    fn poll(&self, time: u64, began: Instant, timeout: Duration) -> Result<bool> {
+    /// Whether every record from before `time` was seen within `timeout`.
+    fn poll(&self, time: u64, timeout: Duration, mut while_long: impl FnMut() -> Result<()>) -> Result<bool> {
+        let began = Instant::now();
         while self.collect(Flush::Complete)?.1 < time {
             if began.elapsed() >= timeout {
                 return Ok(false);
+            }
+            if began.elapsed() >= GRACE {
+                while_long()?;
             }
             std::thread::sleep(
                 (began.elapsed() / 8).clamp(Duration::from_micros(20), Duration::from_millis(5)),

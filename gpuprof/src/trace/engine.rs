@@ -1,15 +1,16 @@
 //! Starts CUPTI's recording with the process's first trace, and stops it with the last.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::collector::{Collector, Flush};
 use super::cupti::activities::{self, Activities};
-use super::cupti::{buffers, clock};
-use super::session::{Phase, Session};
+use super::cupti::{buffers, clock, gives_work};
+use super::session::Session;
 use super::{Kinds, bell, lock};
-use crate::callbacks::{self, Callbacks, inside_callback};
+use crate::callbacks::{self, Callbacks, Domains, Event, Subscription, inside_callback};
 use crate::claim::{Claim, Use};
 use crate::diagnosis::{Tried, explain};
 use crate::load::{self, Failure};
@@ -45,7 +46,7 @@ impl Engine {
         let collector = Arc::new(Collector::new(cupti, subscription));
         let running =
             self.running.insert(Running { collector: collector.clone(), thread: None, _claim: claim });
-        clock::start(cupti).and_then(|_| activities::register(cupti)).map_err(diagnose)?;
+        clock::start(cupti).and_then(|now| activities::register(cupti, now)).map_err(diagnose)?;
         let shared = collector.clone();
         let thread = std::thread::Builder::new().name("gpuprof-trace".into()).spawn(move || shared.run());
         running.thread =
@@ -61,7 +62,7 @@ impl Engine {
     fn select(&mut self, collector: &Arc<Collector>) -> Result<()> {
         let mut state = collector.state();
         state.check()?;
-        let (all, recording) = (state.kinds(|_| true), state.kinds(|session| session.phase != Phase::Quiet));
+        let (all, recording) = (state.kinds(|_| true), state.kinds(|session| !session.quiet));
         state.pipeline.want(all);
         drop(state);
         let selected = self.activities.select(collector.cupti, recording).map_err(diagnose);
@@ -95,7 +96,7 @@ impl Engine {
             stopped = stopped.and(activities::promise_zeroed_buffers(cupti, false));
         }
         buffers::reset(None);
-        stopped.map_err(diagnose).and(subscription.map_or(Ok(()), callbacks::Subscription::finish))
+        stopped.map_err(diagnose).and(subscription.map_or(Ok(()), Subscription::finish))
     }
 }
 
@@ -145,12 +146,30 @@ pub fn usable() -> Result<()> {
 }
 
 /// Waits for a trace's last records.
+///
+/// A thread that never lets its GPU go idle would keep its buffer in use, so then recording is turned off early. Only
+/// then: Kineto's authors found that doing so under running work can strand that work's records.
 pub fn settle(collector: &Arc<Collector>, id: u64, timeout: Duration) -> Result<()> {
+    let (launched, mut listening, mut quiet) = (Arc::<AtomicBool>::default(), None, false);
     collector.settle(timeout, || {
+        let is_deaf = listening.get_or_insert_with(|| listen_for_work(launched.clone())).is_err();
+        if quiet || !(is_deaf || launched.load(Ordering::Relaxed)) {
+            return Ok(());
+        }
+        quiet = true;
         let mut engine = lock(&ENGINE);
-        collector.state().session(id).phase = Phase::Quiet;
+        collector.state().session(id).quiet = true;
         if engine.runs(collector) { engine.select(collector) } else { Ok(()) }
     })
+}
+
+fn listen_for_work(launched: Arc<AtomicBool>) -> Result<Subscription> {
+    let note = move |event: &Event<'_>| {
+        if matches!(event, Event::Driver(call) if gives_work(call.function())) {
+            launched.store(true, Ordering::Relaxed);
+        }
+    };
+    Callbacks::new().on(Domains::DRIVER, note).subscribe()
 }
 
 /// Takes a trace out of those under way.

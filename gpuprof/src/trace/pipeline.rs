@@ -96,7 +96,7 @@ impl Pipeline {
     ///
     /// That of [`Decoder::decode`].
     pub unsafe fn add(&mut self, buffer: &[u8], (since, until): (u64, u64), emit: &mut impl FnMut(Batch)) {
-        if self.has_scopes() {
+        if self.decoder.kinds.intersects(Kinds::SCOPES | Kinds::NVTX) {
             self.calls.start_keeping();
         }
         // SAFETY: the caller's promise.

@@ -11,18 +11,12 @@ use super::{Batch, Gpu, Info, Kinds, Losses, Summarizer, Summary, Trace, reading
 use crate::Result;
 use crate::watch::Reading;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Recording,
-    /// It waits for its last records, and wants no new ones made.
-    Quiet,
-}
-
 #[derive(Debug)]
 pub struct Session {
     pub id: u64,
     pub kinds: Kinds,
-    pub phase: Phase,
+    /// It waits for its last records, and wants no new ones made.
+    pub quiet: bool,
     pub flush_every: Duration,
     /// For the sinks, which get the whole run.
     info: Info,
@@ -50,7 +44,7 @@ impl Session {
         Self {
             id: NEXT.fetch_add(1, Ordering::Relaxed),
             kinds,
-            phase: Phase::Recording,
+            quiet: false,
             flush_every,
             info: Info {
                 pid: std::process::id(),

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use cupti_sys::*;
 
 use super::buffers;
-use crate::load::{Cupti, Failure, call};
+use crate::load::{self, Cupti, Failure, call};
 use crate::trace::Kinds;
 
 const NEED_CALLS: Kinds = Kinds::CALLS.union(Kinds::SCOPES).union(Kinds::NVTX);
@@ -56,7 +56,10 @@ impl Activities {
                 // SAFETY: they take no pointers, and the buffer callbacks are registered.
                 unsafe {
                     match kind {
-                        CUPTI_ACTIVITY_KIND_DEVICE | CUPTI_ACTIVITY_KIND_CONTEXT => {
+                        // Inside cuInit the driver cannot be asked, and these records are yet to come by themselves.
+                        CUPTI_ACTIVITY_KIND_DEVICE | CUPTI_ACTIVITY_KIND_CONTEXT
+                            if !load::inside_cuda_init() =>
+                        {
                             call!(cupti.cuptiActivityEnableAndDump(kind))
                         }
                         _ => call!(cupti.cuptiActivityEnable(kind)),
@@ -81,13 +84,22 @@ impl Activities {
 }
 
 /// Done at each start, since another tool may have registered its own callbacks in between.
-pub fn register(cupti: &'static Cupti) -> Result<(), Failure> {
-    buffers::reset(Some(cupti));
+pub fn register(cupti: &'static Cupti, now: u64) -> Result<(), Failure> {
     // SAFETY: it takes no pointers.
     unsafe { call!(cupti.cuptiSetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM)) }?;
     promise_zeroed_buffers(cupti, true)?;
     // SAFETY: the functions live for ever, and never unwind.
-    unsafe { call!(cupti.cuptiActivityRegisterCallbacks(Some(buffers::requested), Some(buffers::completed))) }
+    unsafe {
+        call!(cupti.cuptiActivityRegisterCallbacks(Some(buffers::requested), Some(buffers::completed)))
+    }?;
+    // An earlier tool, or a call that outlasted the previous trace, may have left a buffer open. Its records are not this
+    // trace's, and this trace's must not join them. A CUPTI that has never recorded may refuse; one that is broken fails again.
+    let time = buffers::before_flush(now);
+    if !load::inside_cuda_init() && flush(cupti, true).is_ok() {
+        buffers::write_off(time);
+    }
+    buffers::reset(Some(cupti));
+    Ok(())
 }
 
 /// The promise is taken back at the end, since the next tool's buffers need not be zeroed.

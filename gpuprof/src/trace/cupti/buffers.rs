@@ -88,9 +88,29 @@ impl Pool {
 
 static POOL: Mutex<Pool> = Mutex::new(Pool::new(None));
 
-/// Frees every buffer but those that CUPTI holds. After a fatal error it never returns them, so none is waited for.
+/// Frees every buffer but those that CUPTI holds.
 pub fn reset(cupti: Option<&'static Cupti>) {
-    *lock(&POOL) = Pool::new(cupti);
+    let mut pool = lock(&POOL);
+    *pool = Pool { lent: std::mem::take(&mut pool.lent), time: pool.time, ..Pool::new(cupti) };
+}
+
+/// Leaks the buffers that a forced flush at `time` should have brought back. After a fatal error, CUPTI returns none.
+pub fn write_off(time: u64) {
+    let mut pool = lock(&POOL);
+    // SAFETY: the addresses are in `lent`, and the lock is held.
+    pool.lent.retain(|&address, since| *since >= time || !unsafe { has_records(address) });
+}
+
+/// Should CUPTI keep an empty buffer in reserve, no flush would bring it back, and there is nothing to wait for.
+///
+/// # Safety
+///
+/// The buffer must be in `lent`, with the pool locked: it is freed only after leaving there.
+unsafe fn has_records(address: usize) -> bool {
+    // More than the first record's kind, which NVIDIA says may be invalid until the record is complete.
+    // SAFETY: the memory is live and aligned, and is only compared with the zeros that it was lent with.
+    let start = unsafe { &*std::ptr::with_exposed_provenance::<[AtomicU32; 32]>(address) };
+    start.iter().any(|word| word.load(Ordering::Relaxed) != 0)
 }
 
 pub unsafe extern "C" fn requested(memory: *mut *mut u8, size: *mut usize, max_records: *mut usize) {
@@ -119,11 +139,11 @@ fn lend() -> Option<Buffer> {
     Some(buffer)
 }
 
-pub unsafe extern "C" fn completed(_: CUcontext, _: u32, memory: *mut u8, size: usize, valid: usize) {
-    // A buffer of another size was lent by a tool that had registered before.
-    let Some(memory) = NonNull::new(memory).filter(|_| size == SIZE && !load::forked()) else { return };
+pub unsafe extern "C" fn completed(_: CUcontext, _: u32, memory: *mut u8, _: usize, valid: usize) {
+    let Some(memory) = NonNull::new(memory).filter(|_| !load::forked()) else { return };
     let mut pool = lock(&POOL);
-    let since = pool.lent.get(&memory.as_ptr().addr()).copied().unwrap_or(0);
+    // Any other was lent by a tool that had registered before, and is not ours to free.
+    let Some(&since) = pool.lent.get(&memory.as_ptr().addr()) else { return };
     let buffer = Buffer { memory, valid: valid.min(SIZE), since };
     let Some(cupti) = pool.cupti else {
         pool.lent.remove(&memory.as_ptr().addr());
@@ -198,15 +218,9 @@ pub fn next() -> Option<Buffer> {
 
 pub fn delivery() -> Delivery {
     let mut pool = lock(&POOL);
-    // Should CUPTI keep an empty buffer in reserve, no flush would bring it back, and there is nothing to wait for.
-    let has_records = |address: usize| {
-        // SAFETY: a lent buffer is freed only after leaving `lent`, under this lock. CUPTI writes a record's kind as one
-        // aligned word, and never zero.
-        let kind = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address)) };
-        kind.load(Ordering::Relaxed) != 0
-    };
-    let oldest =
-        pool.lent.iter().filter(|(address, _)| has_records(**address)).map(|(_, since)| *since).min();
+    // SAFETY: the addresses are in `lent`, and the lock is held.
+    let in_use = pool.lent.iter().filter(|(address, _)| unsafe { has_records(**address) });
+    let oldest = in_use.map(|(_, since)| *since).min();
     Delivery {
         settled: oldest.unwrap_or(pool.time),
         buffers: pool.full.len(),

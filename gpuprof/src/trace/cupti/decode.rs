@@ -17,6 +17,17 @@ use crate::trace::{Activity, Call, Gpu, Kernel, Kinds, Losses, Memory, Queue, Tr
 /// Of contexts that came and went, the oldest are forgotten.
 const MAX_CONTEXTS: usize = 1 << 14;
 
+/// CUPTI's three records of transfers have the same fields, at different offsets.
+macro_rules! push_transfer {
+    ($decoder:ident, $batch:ident, $r:ident, $label:expr, $activity:path) => {{
+        let queue = Queue { device: $r.deviceId, context: $r.contextId, stream: $r.streamId };
+        let transfer = Transfer { queue, bytes: $r.bytes, graph: NonZeroU32::new($r.graphId) };
+        let name = $decoder.label($label, $batch);
+        let correlation = $decoder.correlation($r.correlationId, $r.graphId);
+        $decoder.push($batch, ($r.start, $r.end), correlation, name, $activity(transfer));
+    }};
+}
+
 #[derive(Debug)]
 pub struct Decoder {
     cupti: &'static Cupti,
@@ -139,39 +150,17 @@ impl Decoder {
     }
 
     fn memcpy(&mut self, r: &CUpti_ActivityMemcpy5, batch: &mut Batch) {
-        let name = self.label(Label::Memcpy { direction: r.copyKind, from: r.srcKind, to: r.dstKind }, batch);
-        let copy = transfer([r.deviceId, r.contextId, r.streamId], r.bytes, r.graphId);
-        self.push(
-            batch,
-            (r.start, r.end),
-            self.correlation(r.correlationId, r.graphId),
-            name,
-            Activity::Memcpy(copy),
-        );
+        let label = Label::Memcpy { direction: r.copyKind, from: r.srcKind, to: r.dstKind };
+        push_transfer!(self, batch, r, label, Activity::Memcpy);
     }
 
     fn peer_memcpy(&mut self, r: &CUpti_ActivityMemcpyPtoP4, batch: &mut Batch) {
-        let name = self.label(Label::Memcpy { direction: r.copyKind, from: r.srcKind, to: r.dstKind }, batch);
-        let copy = transfer([r.deviceId, r.contextId, r.streamId], r.bytes, r.graphId);
-        self.push(
-            batch,
-            (r.start, r.end),
-            self.correlation(r.correlationId, r.graphId),
-            name,
-            Activity::Memcpy(copy),
-        );
+        let label = Label::Memcpy { direction: r.copyKind, from: r.srcKind, to: r.dstKind };
+        push_transfer!(self, batch, r, label, Activity::Memcpy);
     }
 
     fn memset(&mut self, r: &CUpti_ActivityMemset4, batch: &mut Batch) {
-        let name = self.label(Label::Memset(r.memoryKind.into()), batch);
-        let fill = transfer([r.deviceId, r.contextId, r.streamId], r.bytes, r.graphId);
-        self.push(
-            batch,
-            (r.start, r.end),
-            self.correlation(r.correlationId, r.graphId),
-            name,
-            Activity::Memset(fill),
-        );
+        push_transfer!(self, batch, r, Label::Memset(r.memoryKind.into()), Activity::Memset);
     }
 
     fn memory(&mut self, r: &CUpti_ActivityMemory3, batch: &mut Batch) {
@@ -208,6 +197,7 @@ impl Decoder {
         let hex = format!("{uuid:032x}");
         let gpu = Gpu {
             device: r.id,
+            // CUDA 12's header calls this text shared, and 13's ours to free. A few leaked bytes are the lesser risk.
             // SAFETY: the promise of `decode`'s caller.
             name: unsafe { text(r.name) },
             uuid: format!(
@@ -229,10 +219,6 @@ impl Decoder {
             self.gpus.sort_by_key(|gpu| gpu.device);
         }
     }
-}
-
-fn transfer([device, context, stream]: [u32; 3], bytes: u64, graph: u32) -> Transfer {
-    Transfer { queue: Queue { device, context, stream }, bytes, graph: NonZeroU32::new(graph) }
 }
 
 /// Marks of an instant are neither a start nor an end, and are left out.

@@ -6,3 +6,5 @@ pub mod clock;
 pub mod decode;
 mod names;
 mod walk;
+
+pub use names::gives_work;

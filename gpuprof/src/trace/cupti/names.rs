@@ -81,7 +81,12 @@ fn function(cupti: &Cupti, runtime: bool, id: u32) -> String {
     }
 }
 
-/// A name's index in the batch being made, and whether it is of a function that can give work to a GPU.
+/// Whether the function of this name can give work to a GPU.
+pub fn gives_work(function: &str) -> bool {
+    ["Launch", "Memcpy", "Memset"].iter().any(|verb| function.contains(verb))
+}
+
+/// A name's index in the batch being made, and whether it [`gives_work`].
 type Found = (u32, bool);
 
 const RECENT: usize = 256;
@@ -141,7 +146,7 @@ impl Names {
         self.find(label.key(), batch, move |names| {
             let new = || {
                 let text = label.text(cupti);
-                let launches = ["Launch", "Memcpy", "Memset"].iter().any(|verb| text.contains(verb));
+                let launches = gives_work(&text);
                 (Name::new(text), launches)
             };
             names.labels.entry(label.key()).or_insert_with(new).clone()
