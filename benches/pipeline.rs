@@ -3,10 +3,13 @@
 //! It needs no GPU: the buffers are made here, and NVIDIA's own `cuptiActivityGetNextRecord` walks them. Each member but
 //! `walk` decodes the records, finds their scopes, and gives them to a new sink. Exports go nowhere.
 //!
-//! With `--stream`, it instead streams 100 million records through all the sinks, and prints the peak memory.
+//! With `--stream`, it instead streams 100 million records through all the sinks, and prints the peak memory. With
+//! `--scale`, it times workloads of unusual shapes.
 
 #[path = "pipeline/records.rs"]
 mod records;
+#[path = "pipeline/scale.rs"]
+mod scale;
 
 use std::ffi::{CStr, CString};
 use std::hint::black_box;
@@ -119,15 +122,19 @@ fn stream(feed: &mut Feed) {
     }
     let kernels: u64 = summarizer.summary().kernels.iter().map(|kernel| kernel.count).sum();
     assert_eq!(2 * kernels, buffers.records);
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
     println!(
         "{} records streamed; the process's peak memory was {:.1} MiB",
         buffers.records,
-        peak.unwrap() / 1024.0
+        status_mib("VmHWM:")
     );
+}
+
+fn status_mib(key: &str) -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    kib.unwrap() / 1024.0
 }
 
 fn main() {
@@ -138,8 +145,14 @@ fn main() {
         };
         Feed::new(Kinds::default()).unwrap()
     });
-    if std::env::args().any(|argument| argument == "--stream") {
-        return stream(&mut feed);
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).filter(|&argument| argument != "--bench").collect::<Vec<_>>()
+        [..]
+    {
+        ["--stream"] => return stream(&mut feed),
+        ["--scale"] => return scale::all(),
+        ["--case", case, size] => return scale::one(&mut feed, case, size.parse().unwrap()),
+        _ => {}
     }
     let (walker, mut model, mut buffers) = (Walker::new(), Model::new(), Buffers::new());
     (0..48).for_each(|_| model.step(&mut buffers));
@@ -153,7 +166,7 @@ fn main() {
     group.finish();
     criterion.final_summary();
 
-    if std::env::args().any(|argument| argument == "--bench") {
+    if arguments.iter().any(|argument| argument == "--bench") {
         // Interleaved, so that a busy machine slows all alike.
         let mut best = [(Duration::MAX, 0); MEMBERS.len()];
         for (member, at) in (0..60).flat_map(|_| MEMBERS.into_iter().zip(0..)) {
