@@ -1,16 +1,21 @@
 //! Made-up records through NVIDIA's real libcupti, the decoder and the exporters.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ffi::{CStr, CString};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cupti_sys::*;
-use gpuprof::trace::{Activity, Batch, Export, Feed, Format, Info, Journal, Kinds, Losses, Sink, Summarizer};
+use gpuprof::trace::{
+    Activity, Batch, Export, Feed, Format, Info, Journal, Kinds, Losses, Sink, Summarizer, scope,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use serde_json::Value;
 use sim::{Cupti, Test};
 
 use crate::records::{Buffers, now, this_thread};
-use crate::support::{events, kernel_count, validate};
+use crate::support::{events, kernel_count, path, validate};
 use crate::test;
 
 pub fn tests() -> Vec<Test> {
@@ -24,7 +29,10 @@ pub fn tests() -> Vec<Test> {
         test!(an_unknown_kind_is_counted),
         test!(scopes_are_found_after_correlation_ids_wrap),
         test!(scopes_that_overflow_the_log_are_counted_and_never_guessed),
+        test!(scopes_entered_and_left_in_any_order_match_a_model),
+        test!(any_markers_and_descriptions_give_valid_files),
         test!(a_hundred_thousand_kernels_and_long_names),
+        test!(files_hold_a_name_or_a_deep_nest_about_once),
     ];
     // The later releases answer nothing without a driver.
     Cupti::SIMULATED
@@ -193,8 +201,7 @@ fn slices_in_any_order_keep_their_times_in_perfetto() {
 fn a_damaged_or_cut_journal_is_an_error_or_a_prefix() {
     let (mut feed, mut batches) = (feed(Cupti::V13_0), Vec::new());
     for correlation in 1..=3 {
-        let (mut buffers, scopes) =
-            (Buffers::new(), [gpuprof::trace::scope("outer"), gpuprof::trace::scope("inner")]);
+        let (mut buffers, scopes) = (Buffers::new(), [scope("outer"), scope("inner")]);
         buffers.kernel(c"kernel", 7, (now(), now() + 5), correlation);
         buffers.call(this_thread(), (now(), now()), correlation);
         drop(scopes);
@@ -243,37 +250,150 @@ fn scopes_are_found_after_correlation_ids_wrap() {
         (feed_of(Cupti::V13_0, Kinds::default()), Buffers::new(), Buffers::new());
     before.call(this_thread(), (now(), now()), u32::MAX);
     decode(&mut feed, &before);
-    let _late = gpuprof::trace::scope("late");
+    let _late = scope("late");
     after.kernel(c"kernel", 7, (1, 2), 1);
     after.full.push(Vec::new());
     after.call(this_thread(), (now(), now()), 1);
     let (batches, losses) = decode(&mut feed, &after);
     let kernel = batches.iter().flat_map(Batch::records).find(|record| record.name == "kernel").unwrap();
-    assert_eq!((crate::support::path(&kernel), losses), ("late".to_owned(), Losses::default()));
+    assert_eq!((path(&kernel), losses), ("late".to_owned(), Losses::default()));
 }
 
 fn scopes_that_overflow_the_log_are_counted_and_never_guessed() {
-    let (mut feed, outer) = (feed(Cupti::V13_0), gpuprof::trace::scope("outer"));
-    let launch = |buffers: &mut Buffers, correlation| {
-        buffers.kernel(c"kernel", 7, (1, 2), correlation);
-        buffers.call(this_thread(), (now(), now()), correlation);
-    };
+    let (mut feed, outer) = (feed(Cupti::V13_0), scope("outer"));
     let (mut first, mut second) = (Buffers::new(), Buffers::new());
-    launch(&mut first, 1);
-    (0..500_000).for_each(|_| drop(gpuprof::trace::scope("brief")));
-    let last = gpuprof::trace::scope("last");
-    launch(&mut first, 2);
+    launch(&mut first, c"kernel", 7);
+    (0..500_000).for_each(|_| drop(scope("brief")));
+    let last = scope("last");
+    launch(&mut first, c"kernel", 7);
     let (mut batches, losses) = decode(&mut feed, &first);
-    launch(&mut second, 3);
+    launch(&mut second, c"kernel", 7);
     drop((last, outer));
     batches.extend(decode(&mut feed, &second).0);
 
     let records = || batches.iter().flat_map(Batch::records);
-    let scopes: Vec<_> =
-        records().filter(|record| record.name == "kernel").map(|r| crate::support::path(&r)).collect();
+    let scopes: Vec<_> = records().filter(|record| record.name == "kernel").map(|r| path(&r)).collect();
     assert_eq!((scopes, losses.unknown_scope), (["outer", "", "outer/last"].map(String::from).to_vec(), 1));
     let stays = records().filter(|record| matches!(record.activity, Activity::Scope(_))).count() as u64;
     assert!(losses.dropped > 0 && stays + losses.dropped == 500_002, "{stays} kept, {losses}");
+}
+
+/// A kernel of this name, launched now.
+fn launch(buffers: &mut Buffers, name: &'static CStr, stream: u32) {
+    static CORRELATION: AtomicU32 = AtomicU32::new(1);
+    let (time, correlation) = (now(), CORRELATION.fetch_add(1, Ordering::Relaxed));
+    buffers.kernel(name, stream, (time, time + 5), correlation);
+    buffers.call(this_thread(), (time, time), correlation);
+    // On a coarse clock, the next scope would otherwise seem to hold the call.
+    while now() == time {}
+}
+
+fn scopes_entered_and_left_in_any_order_match_a_model() {
+    let (feed, all) = (RefCell::new(feed(Cupti::V13_0)), RefCell::new(Vec::new()));
+    let check = |steps: Vec<(u8, prop::sample::Index)>| {
+        let (mut buffers, mut open, mut expected) = (Buffers::new(), Vec::new(), Vec::new());
+        for (number, (step, which)) in steps.iter().enumerate() {
+            let current = open.last().map(|(path, _): &(String, _)| path.clone());
+            match step {
+                0..3 => {
+                    let path = current.map_or(number.to_string(), |outer| format!("{outer}/{number}"));
+                    open.push((path, scope(number.to_string())));
+                }
+                3 if !open.is_empty() => drop(open.remove(which.index(open.len()))),
+                4 => drop(open.pop()),
+                _ => {
+                    launch(&mut buffers, c"kernel", which.index(3) as u32);
+                    expected.push(current.unwrap_or_default());
+                }
+            }
+        }
+        drop(open);
+        let (batches, losses) = decode(&mut feed.borrow_mut(), &buffers);
+        let (again, _) = read_journal(&export(&batches, Format::Journal)).unwrap();
+        let kernels = again.iter().flat_map(Batch::records).filter(|record| record.name == "kernel");
+        prop_assert_eq!(
+            (kernels.map(|kernel| path(&kernel)).collect::<Vec<_>>(), losses),
+            (expected, Losses::default())
+        );
+        all.borrow_mut().extend(batches);
+        Ok(())
+    };
+    runner(60).run(&prop::collection::vec((0..7u8, any::<prop::sample::Index>()), 0..400), check).unwrap();
+    assert_stays_keep_their_times_in_perfetto(&all.into_inner());
+}
+
+fn assert_stays_keep_their_times_in_perfetto(batches: &[Batch]) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, export(batches, Format::Perfetto)).unwrap();
+    let read = validate("perfetto", file.path());
+    let times = |slice: &Value| ["start", "duration"].map(|key| u128::from(slice[key].as_u64().unwrap()));
+    let slices = read["slices"].as_array().unwrap().iter();
+    let found: HashSet<_> = slices.map(|slice| (slice["name"].as_str().unwrap(), times(slice))).collect();
+    let stays: Vec<_> = batches
+        .iter()
+        .flat_map(Batch::records)
+        .filter(|r| matches!(r.activity, Activity::Scope(_)))
+        .collect();
+    assert!(stays.len() > 100);
+    for stay in stays {
+        assert!(found.contains(&(stay.name, [stay.start.as_nanos(), stay.duration.as_nanos()])), "{stay:?}");
+    }
+}
+
+/// NVTX ranges that overlap, repeat an id or lack an end, and devices and contexts of any content.
+fn any_markers_and_descriptions_give_valid_files() {
+    let (feed, all) = (RefCell::new(feed(Cupti::V13_0)), RefCell::new(Vec::new()));
+    let check = |records: Vec<(u8, [u64; 32], Vec<u8>)>| {
+        let mut buffers = Buffers::new();
+        for (kind, words, name) in &records {
+            let (b, name) =
+                (&mut buffers, if name.is_empty() { std::ptr::null() } else { leak(&name[..]).as_ptr() });
+            match kind {
+                0 => push_any(b, CUPTI_ACTIVITY_KIND_DEVICE, words, |r: &mut CUpti_ActivityDevice4| {
+                    r.name = name
+                }),
+                1 => push_any::<CUpti_ActivityContext>(b, CUPTI_ACTIVITY_KIND_CONTEXT, words, |_| {}),
+                _ => push_any(b, CUPTI_ACTIVITY_KIND_MARKER, words, |r: &mut CUpti_ActivityMarker2| {
+                    (r.name, r.id, r.flags.0) = (name, r.id % 4, 1 << (kind % 3));
+                }),
+            }
+        }
+        let (batches, losses) = decode(&mut feed.borrow_mut(), &buffers);
+        let parsed = serde_json::from_slice(&export(&batches, Format::Chrome)).unwrap();
+        let names =
+            events(&parsed, "user_annotation").into_iter().map(|event| event["name"].as_str().unwrap());
+        prop_assert!(
+            names.eq(batches.iter().flat_map(Batch::records).map(|record| record.name)) && losses.is_empty()
+        );
+        all.borrow_mut().extend(batches);
+        Ok(())
+    };
+    runner(100).run(&prop::collection::vec(any_record(), 0..60), check).unwrap();
+    assert_stays_keep_their_times_in_perfetto(&all.into_inner());
+}
+
+fn files_hold_a_name_or_a_deep_nest_about_once() {
+    const LAUNCHES: usize = 60_000;
+    let (mut feed, mut batches, mut open) = (feed(Cupti::V13_0), Vec::new(), Vec::new());
+    let names: Vec<_> = (0..4000).map(|index| leak(format!("{index:x<5000}"))).collect();
+    for names in names.chunks(500).cycle().take(LAUNCHES / 500) {
+        let mut buffers = Buffers::new();
+        for name in names {
+            open.push(scope("level"));
+            launch(&mut buffers, name, 7);
+        }
+        batches.extend(decode(&mut feed, &buffers).0);
+    }
+    drop(open);
+    batches.extend(decode(&mut feed, &Buffers::new()).0);
+    let [journal, perfetto] = [Format::Journal, Format::Perfetto].map(|format| export(&batches, format));
+    assert!(
+        journal.len().max(perfetto.len()) < 5000 * names.len() + 400 * LAUNCHES,
+        "{} and {}",
+        journal.len(),
+        perfetto.len()
+    );
+    assert!(export(&read_journal(&journal).unwrap().0, Format::Perfetto) == perfetto);
 }
 
 fn a_hundred_thousand_kernels_and_long_names() {

@@ -14,6 +14,7 @@ use crate::test;
 pub fn tests() -> Vec<Test> {
     vec![
         test!(records_past_the_memory_limit_are_summarised_and_counted),
+        test!(a_long_name_counts_once_against_the_limit),
         test!(a_stuck_sink_holds_up_no_launch_and_no_other_sink),
         test!(two_hundred_threads_with_little_work_lose_nothing),
         test!(two_hundred_threads_stay_within_the_cap).cupti([Cupti::V11_8, Cupti::V13_0]),
@@ -36,6 +37,15 @@ fn records_past_the_memory_limit_are_summarised_and_counted() {
     let kept = trace.records().count() as u64;
     assert!((1000..3000).contains(&kept), "{kept}");
     assert_eq!((kept + trace.info().losses.over_limit, kernel_count(trace.summary())), (20_000, 20_000));
+}
+
+fn a_long_name_counts_once_against_the_limit() {
+    let names: Vec<_> = (0..200).map(|index| format!("k{index:x<4999}")).collect();
+    let gpu = Gpu::with_kernels(0, &names);
+    let work = || names.iter().cycle().take(10_000).for_each(|name| gpu.launch(name, 1));
+    let kept =
+        |limit| Tracer::new().kinds(Kinds::KERNELS).memory_limit(limit).run(work).1.unwrap().kernels().len();
+    assert_eq!((kept(3 << 20), kept(1 << 20) < 1000), (10_000, true));
 }
 
 fn a_stuck_sink_holds_up_no_launch_and_no_other_sink() {

@@ -1,55 +1,16 @@
 //! Records in bulk: plain entries that point into small tables of names and scopes.
 
-use std::borrow::Borrow;
-use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::name::{Holders, Name};
 use super::{Activity, Record, Scope};
 
 /// The index of no scope, and of no name.
 pub(super) const NONE: u32 = u32::MAX;
-
-/// A text that many batches share.
-#[derive(Clone, Debug)]
-pub(super) struct Name(Arc<(Box<str>, OnceLock<Box<str>>)>);
-
-impl Name {
-    pub fn new(text: impl Into<Box<str>>) -> Self {
-        Self(Arc::new((text.into(), OnceLock::new())))
-    }
-
-    pub fn text(&self) -> &str {
-        &self.0.0
-    }
-
-    /// The text as a JSON string, escaped only once however often it is written.
-    pub fn json(&self) -> &str {
-        self.0.1.get_or_init(|| serde_json::Value::from(self.text()).to_string().into())
-    }
-}
-
-impl Borrow<str> for Name {
-    fn borrow(&self) -> &str {
-        self.text()
-    }
-}
-
-impl PartialEq for Name {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.text() == other.text()
-    }
-}
-
-impl Eq for Name {}
-
-impl Hash for Name {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.text().hash(state);
-    }
-}
 
 /// A stored [`Record`]. Times are nanoseconds, and `start <= end`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -118,11 +79,11 @@ impl Batch {
         self.scopes.len() as u32 - 1
     }
 
-    /// The memory that it keeps alive. Names count in full, though batches share them.
-    pub(super) fn bytes(&self) -> usize {
+    /// The memory that it keeps alive, but for the names that batches share.
+    fn bytes(&self) -> usize {
         size_of::<Self>()
             + self.entries.capacity() * size_of::<Entry>()
-            + self.names.iter().map(|name| 64 + name.text().len()).sum::<usize>()
+            + self.names.capacity() * size_of::<Name>()
             + self.scopes.iter().map(Scope::bytes).sum::<usize>()
     }
 
@@ -131,5 +92,40 @@ impl Batch {
         let mut entries: Vec<_> = self.entries.iter().filter_map(keep).collect();
         entries.shrink_to_fit();
         Self { entries, names: self.names.clone(), scopes: self.scopes.clone() }
+    }
+}
+
+/// Batches in the order in which they came, and the memory that they keep alive between them.
+#[derive(Debug, Default)]
+pub(super) struct Backlog {
+    batches: VecDeque<Arc<Batch>>,
+    names: Holders,
+    bytes: usize,
+}
+
+impl Backlog {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn batches(&self) -> &VecDeque<Arc<Batch>> {
+        &self.batches
+    }
+
+    pub fn push(&mut self, batch: Arc<Batch>) {
+        self.bytes += batch.bytes() + batch.names.iter().map(|name| self.names.hold(name)).sum::<usize>();
+        self.batches.push_back(batch);
+    }
+
+    pub fn pop_oldest(&mut self) -> Option<Arc<Batch>> {
+        self.batches.pop_front().inspect(|batch| self.release(batch))
+    }
+
+    pub fn pop_newest(&mut self) -> Option<Arc<Batch>> {
+        self.batches.pop_back().inspect(|batch| self.release(batch))
+    }
+
+    fn release(&mut self, batch: &Batch) {
+        self.bytes -= batch.bytes() + batch.names.iter().map(|name| self.names.release(name)).sum::<usize>();
     }
 }

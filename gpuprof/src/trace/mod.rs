@@ -30,6 +30,7 @@ mod export;
 mod feed;
 mod finished;
 mod info;
+mod name;
 mod pipeline;
 mod readings;
 mod record;

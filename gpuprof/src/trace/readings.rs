@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::batch::{Batch, Entry, NONE, Name};
+use super::batch::{Batch, Entry, NONE};
 use super::cupti::clock;
+use super::name::Name;
 use super::{Activity, Counter, Info};
 use crate::load;
 use crate::watch::{EntityKind, Reading};

@@ -1,12 +1,12 @@
 //! Consumers of records, each on a thread of its own behind a bounded queue.
 
-use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::batch::Backlog;
 use super::{Batch, Info, lock};
 use crate::callbacks::catch;
 use crate::{Error, Result};
@@ -49,8 +49,7 @@ pub trait Sink {
 
 #[derive(Debug, Default)]
 struct Queue {
-    batches: VecDeque<(Arc<Batch>, usize)>,
-    bytes: usize,
+    backlog: Backlog,
     info: Arc<Info>,
     /// No more is coming: because the trace has ended, or because it never began.
     closed: Option<Ending>,
@@ -78,16 +77,15 @@ impl Channel {
 
     fn serve(&self, sink: &mut dyn Sink) -> io::Result<()> {
         loop {
-            let idle = |queue: &mut Queue| queue.batches.is_empty() && queue.closed.is_none();
+            let idle = |queue: &mut Queue| queue.backlog.batches().is_empty() && queue.closed.is_none();
             let mut queue =
                 self.changed.wait_while(lock(&self.queue), idle).unwrap_or_else(PoisonError::into_inner);
-            let (next, info, closed) = (queue.batches.pop_front(), queue.info.clone(), queue.closed);
-            queue.bytes -= next.as_ref().map_or(0, |(_, bytes)| *bytes);
+            let (next, info, closed) = (queue.backlog.pop_oldest(), queue.info.clone(), queue.closed);
             queue.written += 1;
             drop(queue);
             match next {
                 _ if closed == Some(Ending::Abandon) => return Ok(()),
-                Some((batch, _)) => sink.write(&info, &batch)?,
+                Some(batch) => sink.write(&info, &batch)?,
                 None => return sink.finish(&info),
             }
         }
@@ -116,7 +114,7 @@ impl Outlet {
                 (Ok(Err(error)), None) => Err(Error::Incomplete(format!("a sink failed: {error}"))),
                 (Err(message), _) => Err(Error::Panicked(message)),
             };
-            shared.edit(|queue| (queue.batches, queue.result) = (VecDeque::new(), Some(result)));
+            shared.edit(|queue| (queue.backlog, queue.result) = (Backlog::default(), Some(result)));
         };
         let thread = std::thread::Builder::new().name("gpuprof-sink".into()).spawn(serve);
         let thread = thread.map_err(|error| Error::Incomplete(format!("no thread for a sink: {error}")))?;
@@ -128,13 +126,11 @@ impl Outlet {
     }
 
     pub fn send(&mut self, info: &Info, batch: &Arc<Batch>) {
-        let bytes = batch.bytes();
         self.channel.edit(|queue| {
-            if queue.result.is_some() || queue.bytes >= QUEUE_BYTES {
+            if queue.result.is_some() || queue.backlog.bytes() >= QUEUE_BYTES {
                 self.missed += batch.entries.len() as u64;
             } else {
-                queue.bytes += bytes;
-                queue.batches.push_back((batch.clone(), bytes));
+                queue.backlog.push(batch.clone());
             }
             update(queue, info, self.missed);
         });

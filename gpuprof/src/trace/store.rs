@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Batch;
+use super::batch::{Backlog, Batch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
@@ -15,19 +15,10 @@ pub enum Keep {
 }
 
 #[derive(Debug)]
-struct Kept {
-    batch: Arc<Batch>,
-    /// When its last record ended.
-    end: u64,
-    bytes: usize,
-}
-
-#[derive(Debug)]
 pub struct Store {
     keep: Keep,
     limit: usize,
-    kept: VecDeque<Kept>,
-    bytes: usize,
+    kept: Backlog,
     lost: u64,
     /// The batches that a look-back trace gave up while still in its window: their ends, and their records.
     evicted: VecDeque<(u64, u64)>,
@@ -35,7 +26,7 @@ pub struct Store {
 
 impl Store {
     pub fn new(keep: Keep, limit: usize) -> Self {
-        Self { keep, limit, kept: VecDeque::new(), bytes: 0, lost: 0, evicted: VecDeque::new() }
+        Self { keep, limit, kept: Backlog::default(), lost: 0, evicted: VecDeque::new() }
     }
 
     pub fn looks_back(&self) -> bool {
@@ -47,18 +38,20 @@ impl Store {
     }
 
     pub fn add(&mut self, batch: &Arc<Batch>, now: u64) {
-        if self.keep == Keep::Nothing {
-            return;
+        match self.keep {
+            Keep::Nothing => {}
+            Keep::First => {
+                self.kept.push(batch.clone());
+                if self.lost > 0 || self.kept.bytes() > self.limit {
+                    self.kept.pop_newest();
+                    self.lost += batch.entries.len() as u64;
+                }
+            }
+            Keep::Last(_) => {
+                self.kept.push(batch.clone());
+                self.trim(now);
+            }
         }
-        let bytes = batch.bytes();
-        if self.keep == Keep::First && (self.lost > 0 || self.bytes + bytes > self.limit) {
-            self.lost += batch.entries.len() as u64;
-            return;
-        }
-        let end = batch.entries.iter().map(|entry| entry.end).max().unwrap_or(0);
-        self.kept.push_back(Kept { batch: batch.clone(), end, bytes });
-        self.bytes += bytes;
-        self.trim(now);
     }
 
     fn window_start(&self, now: u64) -> u64 {
@@ -71,18 +64,18 @@ impl Store {
     fn trim(&mut self, now: u64) {
         const MAX_EVICTED: usize = 1 << 14;
         let start = self.window_start(now);
-        while let Some(oldest) = self.kept.front()
-            && (oldest.end < start || self.bytes > self.limit)
+        while let Some(oldest) = self.kept.batches().front()
+            && (self.kept.bytes() > self.limit || oldest.entries.iter().rev().all(|entry| entry.end < start))
         {
-            let count = oldest.batch.entries.iter().filter(|entry| entry.end >= start).count() as u64;
+            let end = oldest.entries.iter().map(|entry| entry.end).max().unwrap_or(0);
+            let count = oldest.entries.iter().filter(|entry| entry.end >= start).count() as u64;
             self.lost += count;
             let crowded = self.evicted.len() >= MAX_EVICTED;
             match self.evicted.back_mut() {
-                Some(last) if crowded => *last = (last.0.max(oldest.end), last.1 + count),
-                _ => self.evicted.push_back((oldest.end, count)),
+                Some(last) if crowded => *last = (last.0.max(end), last.1 + count),
+                _ => self.evicted.push_back((end, count)),
             }
-            self.bytes -= oldest.bytes;
-            self.kept.pop_front();
+            self.kept.pop_oldest();
         }
         while let Some(&(end, count)) = self.evicted.front()
             && end < start
@@ -106,7 +99,7 @@ impl Store {
                 true => batch,
                 false => Arc::new(batch.filter_map(|entry| entry.since(start))),
             };
-        let batches = self.kept.iter().map(|kept| kept.batch.clone()).chain(more);
+        let batches = self.kept.batches().iter().cloned().chain(more);
         (self.keep != Keep::Nothing).then(|| batches.map(in_window).collect())
     }
 }

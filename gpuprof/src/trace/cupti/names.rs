@@ -7,9 +7,8 @@ use foldhash::HashMap;
 
 use crate::callbacks::demangle;
 use crate::load::{Cupti, call};
-use crate::trace::batch::{Batch, Name};
-
-const SYMBOL_CACHE_BYTES: usize = 16 << 20;
+use crate::trace::Batch;
+use crate::trace::name::{self, Name};
 
 /// A name that follows from a record's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -167,11 +166,11 @@ impl Names {
 
     fn demangled(&mut self, symbol: &[u8]) -> Name {
         self.symbols.get(symbol).cloned().unwrap_or_else(|| {
-            if self.symbol_bytes > SYMBOL_CACHE_BYTES {
+            if self.symbol_bytes > name::BUDGET {
                 (self.symbols, self.symbol_bytes) = Default::default();
             }
             let name = Name::new(demangle(&String::from_utf8_lossy(symbol)));
-            self.symbol_bytes += 128 + symbol.len() + name.text().len();
+            self.symbol_bytes += symbol.len() + name.bytes();
             self.symbols.insert(symbol.into(), name.clone());
             name
         })

@@ -11,6 +11,7 @@ use super::spans::Spans;
 use super::{Encoder, Out, gpu_title};
 use crate::trace::batch::Entry;
 use crate::trace::info::warning;
+use crate::trace::name::Name;
 use crate::trace::{Activity, Batch, Info, Queue, Scope};
 
 /// Times count from the start of a period of about three months, as Kineto's do. A job's processes then share a base,
@@ -24,6 +25,11 @@ impl Json<'_> {
     fn raw(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());
         self
+    }
+
+    #[inline(always)]
+    fn quoted(&mut self, escaped: &str) -> &mut Self {
+        self.raw("\"").raw(escaped).raw("\"")
     }
 
     #[inline(always)]
@@ -103,7 +109,8 @@ impl Chrome {
     #[inline(always)]
     fn gpu_work(&mut self, json: &mut Json<'_>, head: &str, name: &str, entry: &Entry, queue: Queue) {
         self.row((queue.device, queue.stream.into()));
-        let place = json.raw(head).raw(name).place(queue.device, queue.stream.into(), entry.start, self.base);
+        let place =
+            json.raw(head).quoted(name).place(queue.device, queue.stream.into(), entry.start, self.base);
         json.milli(",\"dur\":", entry.nanoseconds()).int(",\"args\":{\"device\":", queue.device);
         json.int(",\"context\":", queue.context).int(",\"stream\":", queue.stream);
         correlation(json, entry);
@@ -137,14 +144,14 @@ impl Chrome {
                 concat!("{\"ph\":\"X\",\"cat\":\"", $category, "\",\"name\":")
             };
         }
-        let name = batch.names.get(entry.name as usize).map_or("", |name| name.json());
+        let name = batch.names.get(entry.name as usize).map_or("", Name::escaped);
         match entry.activity {
             Activity::Kernel(kernel) => self.gpu_work(json, complete!("kernel"), name, entry, kernel.queue),
             Activity::Memcpy(copy) => self.gpu_work(json, complete!("gpu_memcpy"), name, entry, copy.queue),
             Activity::Memset(fill) => self.gpu_work(json, complete!("gpu_memset"), name, entry, fill.queue),
             Activity::Call(call) => {
                 json.raw(if call.runtime { complete!("cuda_runtime") } else { complete!("cuda_driver") })
-                    .raw(name);
+                    .quoted(name);
                 let place = json.place(self.pid, call.thread.into(), entry.start, self.base);
                 json.milli(",\"dur\":", entry.nanoseconds()).int(",\"args\":{\"cbid\":", call.id);
                 correlation(json, entry);
@@ -171,8 +178,10 @@ impl Chrome {
             Activity::Wait(wait) => {
                 // On its stream's row a wait would cut across kernels, and viewers would drop those.
                 let pid = wait.device.inspect(|&device| self.row((device, -1))).unwrap_or(self.pid);
-                json.raw(complete!("cuda_sync")).raw(name).place(pid, -1, entry.start, self.base);
-                json.milli(",\"dur\":", entry.nanoseconds()).raw(",\"args\":{\"cuda_sync_kind\":").raw(name);
+                json.raw(complete!("cuda_sync")).quoted(name).place(pid, -1, entry.start, self.base);
+                json.milli(",\"dur\":", entry.nanoseconds())
+                    .raw(",\"args\":{\"cuda_sync_kind\":")
+                    .quoted(name);
                 json.int(",\"context\":", wait.context)
                     .int(",\"stream\":", wait.stream.map_or(-1, i64::from));
                 if let Some(device) = wait.device {
@@ -182,7 +191,7 @@ impl Chrome {
                 json.raw("}},\n");
             }
             Activity::Allocation(memory) | Activity::Free(memory) => {
-                json.raw("{\"ph\":\"i\",\"s\":\"t\",\"cat\":\"cuda_memory\",\"name\":").raw(name);
+                json.raw("{\"ph\":\"i\",\"s\":\"t\",\"cat\":\"cuda_memory\",\"name\":").quoted(name);
                 json.place(self.pid, 0, entry.start, self.base);
                 json.int(",\"args\":{\"device\":", memory.device).int(",\"address\":", memory.address);
                 correlation(json.int(",\"bytes\":", memory.bytes), entry);
@@ -190,7 +199,7 @@ impl Chrome {
             }
             Activity::Counter(counter) => {
                 let pid = counter.device.inspect(|&device| self.row((device, -1))).unwrap_or(self.pid);
-                json.raw("{\"ph\":\"C\",\"name\":").raw(name).place(pid, 0, entry.start, self.base);
+                json.raw("{\"ph\":\"C\",\"name\":").quoted(name).place(pid, 0, entry.start, self.base);
                 json.raw(",\"args\":{\"value\":").value(&counter.value).raw("}},\n");
             }
         }
@@ -237,37 +246,31 @@ impl Encoder for Chrome {
     fn finish(&mut self, info: &Info, out: &mut Out<'_>) -> io::Result<()> {
         self.scopes_on_gpu(None, out)?;
         let start = (info.start.as_nanos() as u64).saturating_sub(self.base) / 1000;
-        let meta = |name: &str, pid: u32, tid: i64, args| json!({"ph": "M", "name": name, "pid": pid, "tid": tid, "ts": start, "args": args});
-        let mut events = vec![meta("process_name", self.pid, 0, json!({"name": info.program}))];
+        let mut describe = |what: &str, pid: u32, tid: i64, args| {
+            let event = json!({"ph": "M", "name": what, "pid": pid, "tid": tid, "ts": start, "args": args});
+            Json(out.bytes).value(&event).raw(",\n");
+            out.spill()
+        };
+        describe("process_name", self.pid, 0, json!({"name": info.program}))?;
         for device in self.rows.iter().map(|row| row.0).collect::<BTreeSet<_>>() {
-            events.push(meta("process_name", device, 0, json!({"name": gpu_title(info, device)})));
-            events.push(meta(
-                "process_sort_index",
-                device,
-                0,
-                json!({"sort_index": 5_000_000 + u64::from(device)}),
-            ));
+            describe("process_name", device, 0, json!({"name": gpu_title(info, device)}))?;
+            describe("process_sort_index", device, 0, json!({"sort_index": 5_000_000 + u64::from(device)}))?;
         }
         for &(device, stream) in &self.rows {
             let name = if stream < 0 { "waits".to_owned() } else { format!("stream {stream}") };
-            events.push(meta("thread_name", device, stream, json!({"name": name})));
+            describe("thread_name", device, stream, json!({"name": name}))?;
+        }
+        let mut json = Json(out.bytes);
+        if let Some(text) = warning(&info.losses, info.cut_short) {
+            json.value(&json!({"ph": "i", "s": "g", "name": text, "pid": self.pid, "tid": 0, "ts": start}))
+                .raw(",\n");
         }
         // HTA 0.5 keeps row numbers in the narrowest type that holds every correlation id. With pandas 3 it then fails on
         // a trace of more events than that, unless one id is large.
-        events.push(json!({
+        json.value(&json!({
             "ph": "X", "cat": "gpuprof", "name": "trace start", "pid": self.pid, "tid": 0, "ts": start, "dur": 0,
             "args": {"correlation": i32::MAX},
         }));
-        let warning = warning(&info.losses, info.cut_short);
-        events.extend(
-            warning.map(
-                |text| json!({"ph": "i", "s": "g", "name": text, "pid": self.pid, "tid": 0, "ts": start}),
-            ),
-        );
-        let mut json = Json(out.bytes);
-        for (at, event) in events.iter().enumerate() {
-            json.raw(if at == 0 { "" } else { ",\n" }).value(event);
-        }
         let gpus = info.gpus.iter().map(|gpu| {
             json!({
                 "id": gpu.device, "name": gpu.name, "uuid": gpu.uuid, "totalGlobalMem": gpu.memory_bytes,

@@ -1,4 +1,6 @@
-//! A trace that can be read back, however it ended: frames of a length and a postcard message, each whole by itself.
+//! A trace that can be read back, however it ended: frames of a length and a postcard message.
+//!
+//! A frame needs only those before it. Names and scopes are written once, into tables that both ends keep.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -9,38 +11,87 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Encoder, Out, io_error};
-use crate::trace::batch::{Entry, NONE, Name};
+use crate::trace::batch::{Entry, NONE};
+use crate::trace::name::{Name, NameTable};
 use crate::trace::{Activity, Batch, Info, Scope};
 use crate::{Error, Result};
 
 /// The frames follow the library's own types, so only the same version reads them.
 const MAGIC: &[u8] = concat!("gpuprof journal ", env!("CARGO_PKG_VERSION"), "\n").as_bytes();
-const NAME_CACHE_BYTES: usize = 16 << 20;
+/// Most scopes are soon over, so their table is emptied at about this size.
+const SCOPE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Frame<'a> {
     Info(Cow<'a, Info>),
-    Records {
-        entries: Cow<'a, [Entry]>,
-        #[serde(borrow)]
-        names: Vec<&'a str>,
-        /// Id, parent's index and name of the batch's scopes and all around them, parents first.
-        #[serde(borrow)]
-        tree: Vec<(u64, Option<u32>, &'a str)>,
-        /// Indexes into `tree`.
-        scopes: Vec<u32>,
-    },
+    Records(#[serde(borrow)] Records<'a>),
+    ForgetNames,
+    ForgetScopes,
     End,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct Records<'a> {
+    entries: Cow<'a, [Entry]>,
+    #[serde(borrow)]
+    new_names: Vec<&'a str>,
+    /// Id, parent's index and name, parents first.
+    #[serde(borrow)]
+    new_scopes: Vec<(u64, Option<u32>, &'a str)>,
+    /// The batch's own, as indexes into the tables.
+    names: Vec<u32>,
+    scopes: Vec<u32>,
+}
+
+#[derive(Default)]
 pub(super) struct Writer {
     info: Option<Info>,
+    names: NameTable<u32>,
+    name_count: u32,
+    /// By id.
+    scopes: HashMap<u64, u32>,
+    scope_bytes: usize,
+    /// What the first batch put into the empty table. A deep nest is not written again until as much more has been.
+    first_scope_bytes: usize,
 }
 
 impl Writer {
     pub fn new(bytes: &mut Vec<u8>) -> Self {
         bytes.extend_from_slice(MAGIC);
-        Self { info: None }
+        Self::default()
+    }
+
+    fn make_room(&mut self, out: &mut Out<'_>) -> io::Result<()> {
+        if self.names.is_full() {
+            (self.names, self.name_count) = Default::default();
+            frame(&Frame::ForgetNames, out)?;
+        }
+        if self.scope_bytes > SCOPE_BYTES + 2 * self.first_scope_bytes {
+            self.scopes.clear();
+            (self.scope_bytes, self.first_scope_bytes) = (0, 0);
+            frame(&Frame::ForgetScopes, out)?;
+        }
+        Ok(())
+    }
+
+    fn name<'a>(&mut self, name: &'a Name, records: &mut Records<'a>) {
+        records.names.push(self.names.get_or_insert_with(name, || {
+            records.new_names.push(name.text());
+            self.name_count += 1;
+            self.name_count - 1
+        }));
+    }
+
+    fn scope<'a>(&mut self, scope: &'a Scope, records: &mut Records<'a>) {
+        let new: Vec<_> =
+            scope.outwards().take_while(|scope| !self.scopes.contains_key(&scope.id())).collect();
+        for scope in new.into_iter().rev() {
+            let parent = scope.parent().map(|parent| self.scopes[&parent.id()]);
+            records.new_scopes.push((scope.id(), parent, scope.name()));
+            self.scopes.insert(scope.id(), self.scopes.len() as u32);
+            self.scope_bytes += scope.bytes();
+        }
+        records.scopes.push(self.scopes[&scope.id()]);
     }
 
     fn update(&mut self, info: &Info, out: &mut Out<'_>) -> io::Result<()> {
@@ -64,18 +115,14 @@ fn frame(frame: &Frame<'_>, out: &mut Out<'_>) -> io::Result<()> {
 impl Encoder for Writer {
     fn write(&mut self, info: &Info, batch: &Batch, out: &mut Out<'_>) -> io::Result<()> {
         self.update(info, out)?;
-        let (mut tree, mut indexes, mut scopes) = (Vec::new(), HashMap::default(), Vec::new());
-        for scope in &batch.scopes {
-            let new: Vec<_> =
-                scope.outwards().take_while(|scope| !indexes.contains_key(&scope.id())).collect();
-            for scope in new.into_iter().rev() {
-                indexes.insert(scope.id(), tree.len() as u32);
-                tree.push((scope.id(), scope.parent().map(|parent| indexes[&parent.id()]), scope.name()));
-            }
-            scopes.push(indexes[&scope.id()]);
+        self.make_room(out)?;
+        let mut records = Records { entries: Cow::Borrowed(&batch.entries), ..Records::default() };
+        batch.names.iter().for_each(|name| self.name(name, &mut records));
+        batch.scopes.iter().for_each(|scope| self.scope(scope, &mut records));
+        if self.first_scope_bytes == 0 {
+            self.first_scope_bytes = self.scope_bytes;
         }
-        let names = batch.names.iter().map(Name::text).collect();
-        frame(&Frame::Records { entries: Cow::Borrowed(&batch.entries), names, tree, scopes }, out)
+        frame(&Frame::Records(records), out)
     }
 
     fn finish(&mut self, info: &Info, out: &mut Out<'_>) -> io::Result<()> {
@@ -109,9 +156,7 @@ pub struct Journal {
     info: Info,
     ended: bool,
     frame: Vec<u8>,
-    /// So that a name is allocated and escaped once.
-    names: foldhash::HashSet<Name>,
-    name_bytes: usize,
+    tables: Tables,
 }
 
 impl Journal {
@@ -124,9 +169,8 @@ impl Journal {
         let path = path.as_ref().to_owned();
         let opened = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), BufReader::new(file))));
         let (size, reader) = opened.map_err(|error| io_error(&path, error))?;
-        let (info, frame, names) = Default::default();
-        let mut journal =
-            Self { path, reader, read: 0, size, info, ended: false, frame, names, name_bytes: 0 };
+        let (info, frame, tables) = Default::default();
+        let mut journal = Self { path, reader, read: 0, size, info, ended: false, frame, tables };
         if journal.fill(MAGIC.len() as u64)?
             && journal.frame == MAGIC
             && journal.next_frame()?
@@ -165,23 +209,9 @@ impl Journal {
             match postcard::from_bytes(&self.frame).map_err(|_| damaged())? {
                 Frame::Info(info) => self.info = info.into_owned(),
                 Frame::End => self.ended = true,
-                Frame::Records { entries, names, tree, scopes } => {
-                    if self.name_bytes > NAME_CACHE_BYTES {
-                        (self.names, self.name_bytes) = Default::default();
-                    }
-                    let name = |text: &str| {
-                        self.names.get(text).cloned().unwrap_or_else(|| {
-                            let name = Name::new(text);
-                            self.name_bytes += 64 + text.len();
-                            self.names.insert(name.clone());
-                            name
-                        })
-                    };
-                    let names = names.into_iter().map(name).collect();
-                    return rebuild(entries.into_owned(), names, &tree, &scopes)
-                        .map(Some)
-                        .ok_or_else(damaged);
-                }
+                Frame::ForgetNames => self.tables.names.clear(),
+                Frame::ForgetScopes => self.tables.scopes.clear(),
+                Frame::Records(records) => return self.tables.rebuild(records).map(Some).ok_or_else(damaged),
             }
         }
         Ok(None)
@@ -203,30 +233,39 @@ impl Journal {
     }
 }
 
-/// `None` unless the parts hold together as the rest of the library expects.
-fn rebuild(
-    entries: Vec<Entry>,
+#[derive(Debug, Default)]
+struct Tables {
     names: Vec<Name>,
-    tree: &[(u64, Option<u32>, &str)],
-    scopes: &[u32],
-) -> Option<Batch> {
-    let mut all = Vec::<Scope>::with_capacity(tree.len());
-    for &(id, parent, name) in tree {
-        let parent = match parent {
-            Some(at) => Some(all.get(at as usize).filter(|parent| parent.id() < id)?.clone()),
-            None => None,
+    scopes: Vec<Scope>,
+}
+
+impl Tables {
+    /// `None` unless the parts hold together as the rest of the library expects.
+    fn rebuild(&mut self, records: Records<'_>) -> Option<Batch> {
+        self.names.extend(records.new_names.into_iter().map(Name::new));
+        for (id, parent, name) in records.new_scopes {
+            let parent = match parent {
+                Some(at) => Some(self.scopes.get(at as usize).filter(|parent| parent.id() < id)?.clone()),
+                None => None,
+            };
+            self.scopes.push(Scope::with_id(id, parent, name.to_owned().into()));
+        }
+        let (names, scopes) = (pick(&self.names, &records.names)?, pick(&self.scopes, &records.scopes)?);
+        let sound = |entry: &Entry| {
+            let (named, scoped) =
+                ((entry.name as usize) < names.len(), (entry.scope as usize) < scopes.len());
+            entry.start <= entry.end
+                && match entry.activity {
+                    Activity::Scope(_) => scoped && entry.name == NONE,
+                    Activity::Counter(counter) => named && counter.value.is_finite(),
+                    _ => named,
+                }
         };
-        all.push(Scope::with_id(id, parent, name.to_owned().into()));
+        let entries = records.entries.into_owned();
+        entries.iter().all(sound).then_some(Batch { entries, names, scopes })
     }
-    let scopes = scopes.iter().map(|&at| all.get(at as usize).cloned()).collect::<Option<Vec<_>>>()?;
-    let sound = |entry: &Entry| {
-        let (named, scoped) = ((entry.name as usize) < names.len(), (entry.scope as usize) < scopes.len());
-        entry.start <= entry.end
-            && match entry.activity {
-                Activity::Scope(_) => scoped && entry.name == NONE,
-                Activity::Counter(counter) => named && counter.value.is_finite(),
-                _ => named,
-            }
-    };
-    entries.iter().all(sound).then_some(Batch { entries, names, scopes })
+}
+
+fn pick<T: Clone>(table: &[T], indexes: &[u32]) -> Option<Vec<T>> {
+    indexes.iter().map(|&at| table.get(at as usize).cloned()).collect()
 }

@@ -10,6 +10,7 @@ use super::wire::Wire;
 use super::{Encoder, Out, gpu_title};
 use crate::trace::batch::Entry;
 use crate::trace::info::warning;
+use crate::trace::name::{Name, NameTable};
 use crate::trace::{Activity, Batch, Info, Kernel};
 
 /// Field numbers, by message.
@@ -74,7 +75,7 @@ enum Key {
     Stream,
 }
 
-/// Past this much, texts are forgotten, and interned again under new ids when they recur.
+/// Past this much, scopes' names and launches' shapes are forgotten, and interned again under new ids when they recur.
 const MAX_INTERNED_BYTES: usize = 8 << 20;
 const PROCESS_TRACK: u64 = 1;
 
@@ -99,7 +100,8 @@ type Shape = ([u32; 3], [u16; 3], u16, u32);
 pub struct Perfetto {
     last_id: u64,
     last_track: u64,
-    names: HashMap<Box<str>, u64>,
+    names: NameTable<u64>,
+    titles: HashMap<Box<str>, u64>,
     shapes: HashMap<Shape, u64>,
     interned_bytes: usize,
     /// Never forgotten, so that a counter keeps its track.
@@ -169,7 +171,7 @@ impl Perfetto {
 
     fn intern(&mut self, bytes: &mut Vec<u8>, table: u64, text: &str) -> u64 {
         if self.interned_bytes > MAX_INTERNED_BYTES {
-            (self.names, self.shapes, self.interned_bytes) = Default::default();
+            (self.titles, self.shapes, self.interned_bytes) = Default::default();
         }
         self.interned_bytes += 48 + text.len();
         self.last_id += 1;
@@ -177,10 +179,22 @@ impl Perfetto {
         self.last_id
     }
 
-    fn name(&mut self, bytes: &mut Vec<u8>, name: &str) -> u64 {
-        self.names.get(name).copied().unwrap_or_else(|| {
-            let id = self.intern(bytes, NAMES, name);
-            self.names.insert(name.into(), id);
+    fn name(&mut self, bytes: &mut Vec<u8>, name: &Name) -> u64 {
+        if self.names.is_full() {
+            self.names = NameTable::default();
+        }
+        self.names.get_or_insert_with(name, || {
+            self.last_id += 1;
+            intern(bytes, NAMES, self.last_id, name.text());
+            self.last_id
+        })
+    }
+
+    /// A name that is no record's own, and may never recur.
+    fn title(&mut self, bytes: &mut Vec<u8>, title: &str) -> u64 {
+        self.titles.get(title).copied().unwrap_or_else(|| {
+            let id = self.intern(bytes, NAMES, title);
+            self.titles.insert(title.into(), id);
             id
         })
     }
@@ -335,7 +349,7 @@ impl Perfetto {
     fn scopes_on_gpu(&mut self, info: &Info, batch: Option<&Batch>, out: &mut Out<'_>) -> io::Result<()> {
         let mut spans = std::mem::take(&mut self.spans);
         spans.add(batch, |scope, span| {
-            let (times, name) = ((span.start, span.end), self.name(out.bytes, scope.name()));
+            let (times, name) = ((span.start, span.end), self.title(out.bytes, scope.name()));
             let lane =
                 self.lane(out.bytes, info, Track::StreamScopes(span.queue.device, span.queue.stream), times);
             slice(out.bytes, times, lane, name, |_| {});
@@ -352,11 +366,11 @@ impl Encoder for Perfetto {
         for entry in &batch.entries {
             let name = match names.get_mut(entry.name as usize) {
                 Some(id @ 0) => {
-                    *id = self.name(out.bytes, batch.name(entry));
+                    *id = self.name(out.bytes, &batch.names[entry.name as usize]);
                     *id
                 }
                 Some(id) => *id,
-                None => self.name(out.bytes, batch.name(entry)),
+                None => self.title(out.bytes, batch.name(entry)),
             };
             self.entry(out.bytes, info, batch, entry, name);
             out.spill()?;
@@ -367,7 +381,7 @@ impl Encoder for Perfetto {
     fn finish(&mut self, info: &Info, out: &mut Out<'_>) -> io::Result<()> {
         self.scopes_on_gpu(info, None, out)?;
         if let Some(warning) = warning(&info.losses, info.cut_short) {
-            let name = self.name(out.bytes, &warning);
+            let name = self.title(out.bytes, &warning);
             event(out.bytes, info.start.as_nanos() as u64, INSTANT, PROCESS_TRACK, |event| {
                 _ = event.varint(NAME, name)
             });

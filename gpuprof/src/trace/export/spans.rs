@@ -12,15 +12,20 @@ pub struct Span {
     pub end: u64,
 }
 
+/// In order of stream: a server may make one for each request.
 #[derive(Clone, Debug, Default)]
 struct Reach(Vec<Span>);
 
 impl Reach {
     #[inline]
     fn add(&mut self, new: Span) {
-        match self.0.iter_mut().find(|span| span.queue == new.queue) {
-            Some(span) => (span.start, span.end) = (span.start.min(new.start), span.end.max(new.end)),
-            None => self.0.push(new),
+        let key = |span: &Span| (span.queue.stream, span.queue.device, span.queue.context);
+        match self.0.binary_search_by_key(&key(&new), key) {
+            Ok(at) => {
+                let span = &mut self.0[at];
+                (span.start, span.end) = (span.start.min(new.start), span.end.max(new.end));
+            }
+            Err(at) => self.0.insert(at, new),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once};
 
 use super::Scope;
+use super::stack::Stack;
 use crate::load;
 use crate::trace::cupti::clock;
 use crate::trace::{bell, lock};
@@ -18,13 +19,12 @@ pub enum Event {
     Exit(u64, u64),
     /// From this time until the next `Resume`, the thread's scope is not known.
     Gap(u64),
-    /// The thread's open scopes, each with when it was entered.
-    Resume(u64, Vec<(Scope, u64)>),
+    Resume(u64, Stack),
 }
 
 #[derive(Default)]
 struct State {
-    open: Vec<(Scope, u64)>,
+    open: Stack,
     events: Vec<Event>,
     bytes: usize,
     /// Whether events are wanted: a trace runs, and the collector knows `open`.
@@ -88,8 +88,7 @@ impl Drop for Owner {
         let mut logs = lock(&LOGS);
         let mut state = lock(&self.0.state);
         // Guards that were forgotten end with their thread.
-        while let Some((scope, _)) = state.open.last() {
-            let id = scope.id();
+        while let Some(id) = state.open.innermost().map(Scope::id) {
             state.exit(id);
         }
         state.exited = true;
@@ -122,8 +121,9 @@ impl State {
     }
 
     fn exit(&mut self, id: u64) {
-        let Some(at) = self.open.iter().rposition(|(scope, _)| scope.id() == id) else { return };
-        self.open.remove(at);
+        if self.open.leave(id).is_none() {
+            return;
+        }
         let time = self.now();
         if self.admit(time, size_of::<Event>()) {
             self.events.push(Event::Exit(time, id));
@@ -142,7 +142,7 @@ fn with_mine<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
 }
 
 pub fn current() -> Option<Scope> {
-    with_mine(|state| state.open.last().map(|(scope, _)| scope.clone())).flatten()
+    with_mine(|state| state.open.innermost().cloned()).flatten()
 }
 
 pub(crate) fn enter(scope: Scope) {
@@ -151,7 +151,7 @@ pub(crate) fn enter(scope: Scope) {
         if state.admit(time, size_of::<Event>() + scope.bytes()) {
             state.events.push(Event::Enter(time, scope.clone()));
         }
-        state.open.push((scope, time));
+        state.open.0.push_back((scope, time));
     });
 }
 
@@ -167,9 +167,9 @@ pub fn set_logging(on: bool) {
         let mut state = lock(&log.state);
         BYTES.fetch_sub(state.bytes, Relaxed);
         *state = State { open: take(&mut state.open), logging: on, exited: state.exited, ..State::default() };
-        if on && !state.open.is_empty() {
+        if on && !state.open.0.is_empty() {
             let now = state.now();
-            state.open.iter_mut().for_each(|(_, entered)| *entered = now);
+            state.open.0.iter_mut().for_each(|(_, entered)| *entered = now);
             state.events = vec![Event::Resume(now, state.open.clone())];
         }
         !state.exited

@@ -5,6 +5,7 @@
 
 pub(crate) mod log;
 pub(super) mod rollup;
+mod stack;
 pub(super) mod timeline;
 
 use std::borrow::Cow;

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Scope;
 use super::log::Event;
+use super::stack::Stack;
 use crate::trace::batch::{Batch, Entry, NONE};
 use crate::trace::{Activity, Visit};
 
@@ -38,7 +39,7 @@ impl Change {
 
 #[derive(Debug, Default)]
 struct Thread {
-    open: Vec<(Scope, u64)>,
+    open: Stack,
     changes: VecDeque<Change>,
     /// Before the first change: whether there were others, now forgotten.
     forgot: bool,
@@ -48,7 +49,7 @@ impl Thread {
     fn changed(&mut self, time: u64, known: bool) -> usize {
         // The clock may step back, and the list must stay sorted.
         let time = time.max(self.changes.back().map_or(0, |last| last.time));
-        let change = Change { time, known, scope: self.open.last().map(|(scope, _)| scope.clone()) };
+        let change = Change { time, known, scope: self.open.innermost().cloned() };
         let bytes = change.bytes();
         self.changes.push_back(change);
         bytes
@@ -101,13 +102,12 @@ impl Timeline {
         let thread = self.threads.entry(id).or_default();
         self.bytes += match event {
             Event::Enter(time, scope) => {
-                thread.open.push((scope, time));
+                thread.open.0.push_back((scope, time));
                 thread.changed(time, true)
             }
             Event::Exit(time, scope) => {
-                let Some(at) = thread.open.iter().rposition(|(open, _)| open.id() == scope) else { return };
-                let (scope, start) = thread.open.remove(at);
-                let visit = Visit { thread: id, nvtx: self.nvtx, nested: at == thread.open.len() };
+                let Some(((scope, start), nested)) = thread.open.leave(scope) else { return };
+                let visit = Visit { thread: id, nvtx: self.nvtx, nested };
                 add_visit(batch, visit, scope, start, time);
                 thread.changed(time, true)
             }
@@ -122,7 +122,7 @@ impl Timeline {
     /// Adds a record, ending at `now`, for each scope that is still open.
     pub fn add_open(&self, now: u64, batch: &mut Batch) {
         for (&id, thread) in &self.threads {
-            for (scope, start) in thread.open.iter().rev() {
+            for (scope, start) in thread.open.0.iter().rev() {
                 add_visit(
                     batch,
                     Visit { thread: id, nvtx: self.nvtx, nested: true },
@@ -151,7 +151,7 @@ impl Timeline {
         }
         self.threads.retain(|_, thread| {
             let last = thread.changes.back().map_or(0, |last| last.time);
-            let idle = thread.open.is_empty() && thread.changes.len() <= 1 && last <= time;
+            let idle = thread.open.0.is_empty() && thread.changes.len() <= 1 && last <= time;
             if idle {
                 self.bytes -= thread.changes.iter().map(Change::bytes).sum::<usize>();
                 self.horizon = self.horizon.max(last);
@@ -206,8 +206,8 @@ impl Ranges {
             match name {
                 Some(_) if self.open.len() >= MAX_OPEN_RANGES => lost += 1,
                 Some(name) => {
-                    let parent = timeline.threads.get(&thread).and_then(|thread| thread.open.last());
-                    let scope = Scope::inside(parent.map(|(scope, _)| scope.clone()), name.into());
+                    let parent = timeline.threads.get(&thread).and_then(|thread| thread.open.innermost());
+                    let scope = Scope::inside(parent.cloned(), name.into());
                     self.open.insert(id, (thread, scope.id()));
                     timeline.apply(thread, Event::Enter(time, scope), batch);
                 }

@@ -4,17 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use foldhash::HashMap;
-
 use super::busy::Busy;
 use super::scopes::Scopes;
 use super::stats::Stats;
 use super::{GpuTime, Row, Summary};
-use crate::trace::batch::Name;
+use crate::trace::name::{Name, NameTable};
 use crate::trace::{Activity, Batch, Info, Losses, Sink};
 
-/// Past this, for a program that compiles kernels without end, new names share one row.
-const MAX_NAME_BYTES: usize = 128 << 20;
 const UNSET: usize = usize::MAX;
 
 #[derive(Debug)]
@@ -31,8 +27,7 @@ struct Named {
 pub struct Summarizer {
     named: Vec<Named>,
     /// Kernels, then transfers: a kernel may have any name.
-    by_name: [HashMap<Name, usize>; 2],
-    name_bytes: usize,
+    by_name: [NameTable<usize>; 2],
     scopes: Scopes,
     busy: BTreeMap<u32, Busy>,
     /// Of the trace being written.
@@ -106,14 +101,11 @@ impl Summarizer {
 
     #[inline(never)]
     fn find(&mut self, table: usize, name: &Name) -> usize {
-        if let Some(&row) = self.by_name[table].get(name) {
-            return row;
-        }
-        let full = self.name_bytes > MAX_NAME_BYTES && table == 0;
-        let name = if full { Name::new("(other kernels)") } else { name.clone() };
-        *self.by_name[table].entry(name.clone()).or_insert_with(|| {
-            self.name_bytes += 2 * size_of::<Named>() + name.text().len();
-            self.named.push(Named { name, stats: Stats::default(), bytes: None });
+        let table = &mut self.by_name[table];
+        let other = (table.is_full() && table.get(name).is_none()).then(|| Name::new("(other kernels)"));
+        let name = other.as_ref().unwrap_or(name);
+        table.get_or_insert_with(name, || {
+            self.named.push(Named { name: name.clone(), stats: Stats::default(), bytes: None });
             self.named.len() - 1
         })
     }
