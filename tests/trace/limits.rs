@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_long_name_counts_once_against_the_limit),
         test!(a_stuck_sink_holds_up_no_launch_and_no_other_sink),
         test!(two_hundred_threads_with_little_work_lose_nothing),
+        test!(many_slow_threads_cause_few_flushes).simulator_only(),
         test!(two_hundred_threads_stay_within_the_cap).cupti([Cupti::V11_8, Cupti::V13_0]),
         test!(what_cupti_drops_is_in_the_summary_and_the_file).simulator_only(),
         test!(look_back_keeps_its_window),
@@ -87,6 +88,24 @@ fn two_hundred_threads_with_little_work_lose_nothing() {
     let trace =
         trace(|| std::thread::scope(|threads| (0..200).for_each(|_| _ = threads.spawn(work)))).1.unwrap();
     assert!(trace.kernels().len() == 2000 && trace.info().losses.is_empty(), "{}", trace.summary());
+}
+
+/// A flush takes each thread's buffer, and replacing those must not be what causes the next.
+fn many_slow_threads_cause_few_flushes() {
+    let (gpu, barrier) = (Gpu::new(0), Barrier::new(64));
+    let recording = Tracer::new().flush_every(Duration::MAX).start().unwrap();
+    let before = control::calls("cuptiActivityFlushAll");
+    let work = || {
+        for _ in 0..50 {
+            gpu.launch("first", 1);
+            std::thread::sleep(Duration::from_millis(5));
+            barrier.wait();
+        }
+    };
+    std::thread::scope(|threads| (0..64).for_each(|_| _ = threads.spawn(work)));
+    let flushes = control::calls("cuptiActivityFlushAll") - before;
+    assert!(flushes <= 2, "{flushes}");
+    assert_eq!(kernel_count(recording.finish().unwrap().summary()), 64 * 50);
 }
 
 fn two_hundred_threads_stay_within_the_cap() {

@@ -1,6 +1,7 @@
 //! The buffers that CUPTI fills. Its callbacks only move a buffer between lists, and never wait for a consumer.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Mutex;
@@ -132,9 +133,13 @@ fn lend() -> Option<Buffer> {
     let time = pool.time;
     pool.lent.insert(buffer.memory.as_ptr().expose_provenance(), time);
     pool.most_lent = pool.most_lent.max(pool.lent.len());
-    pool.lent_since_flush += 1;
-    if pool.lent_since_flush == LENT_BETWEEN_FLUSHES {
-        bell::ring();
+    // A flush takes each thread's buffer. If their replacements counted, many threads would keep the flushes coming.
+    thread_local!(static LAST_LENT: Cell<Option<u64>> = const { Cell::new(None) });
+    if LAST_LENT.replace(Some(time)).is_none_or(|last| last == time) {
+        pool.lent_since_flush += 1;
+        if pool.lent_since_flush == LENT_BETWEEN_FLUSHES {
+            bell::ring();
+        }
     }
     Some(buffer)
 }

@@ -45,7 +45,7 @@ impl Format {
         let plain = name.strip_suffix(".gz");
         match plain.unwrap_or(&name).rsplit_once('.').map(|(_, extension)| extension) {
             Some("json") => Ok(Self::Chrome),
-            Some("pftrace" | "perfetto-trace" | "perfetto" | "pb") => Ok(Self::Perfetto),
+            Some("pftrace") => Ok(Self::Perfetto),
             Some("gpuprof") if plain.is_none() => Ok(Self::Journal),
             _ => Err(Error::InvalidInput(format!(
                 "{path:?} names no trace format: end it in .json, .json.gz, .pftrace, .pftrace.gz or .gpuprof"
