@@ -4,14 +4,14 @@ use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
 use gpuprof::Result;
-use gpuprof::counters::{Catalog, Description};
+use gpuprof::counters::{Catalog, Description, Preset};
 
 /// The chip that is listed where there is no GPU to ask.
 const DEFAULT_CHIP: &str = "GH100";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A metric to describe, or text to look for; `*` stands for any text and `|` separates alternatives
+    /// A metric or preset to describe, or text to look for; `*` stands for any text and `|` separates alternatives
     #[arg(conflicts_with = "passes")]
     pattern: Option<String>,
     /// The chip, such as GA100 or GH100 [default: the first GPU's, or GH100 where there is none]
@@ -57,7 +57,13 @@ fn lines(args: &Args, catalog: &Catalog) -> Result<Vec<String>> {
         ]);
     }
     let pattern = args.pattern.as_deref().unwrap_or_default();
-    let found = catalog.search(pattern)?;
+    let found = match pattern.parse::<Preset>() {
+        // These two are also words to look for.
+        Ok(Preset::Memory | Preset::Tensor) | Err(_) => catalog.search(pattern)?,
+        Ok(preset) => {
+            preset.metrics(catalog).iter().map(|name| catalog.describe(name)).collect::<Result<_>>()?
+        }
+    };
     match (found.as_slice(), catalog.describe(pattern)) {
         ([] | [_], Ok(metric)) => details(catalog, &metric),
         ([], Err(error)) => Err(error),

@@ -137,9 +137,9 @@ CUptiResult cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params *p) {
     PROFILER_CALL(Start);
     SIM_REQUIRE(profiler->passes, "a profiler was started before it was configured");
     SIM_REQUIRE(!profiler->started, "a profiler was started twice");
-    /* NVIDIA's samples all decode after each stop, and nothing says that undecoded auto ranges survive a start. */
-    SIM_REQUIRE(profiler->config.range != CUPTI_AutoRange || !profiler->count, "a profiler was started before its auto ranges were decoded");
     SIM_LOCK(sim_driver_lock);
+    /* NVIDIA's samples all decode after each stop, and nothing says that undecoded auto ranges survive a start. */
+    if (profiler->config.range == CUPTI_AutoRange) profiler->count = profiler->dropped = 0;
     if (profiler->pass) profiler->count = profiler->first_of_pass, profiler->dropped = 0;
     profiler->first_of_pass = profiler->count;
     profiler->started = true;

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
     };
     let mut tests =
         vec![on("the_newest_cupti_needs_a_driver", Cupti::V13_5, the_newest_cupti_needs_a_driver)];
+    tests.push(on("metrics_that_do_not_mix_are_named", Cupti::V13_0, metrics_that_do_not_mix_are_named));
     for release in [Cupti::V12_6, Cupti::V13_1] {
         tests.push(on("metrics_are_found_and_described", release, metrics_are_found_and_described));
         tests.push(on("mistakes_get_the_nearest_names", release, mistakes_get_the_nearest_names));
@@ -46,6 +47,15 @@ fn metrics_are_found_and_described() {
     assert_eq!(catalog.passes(["sm__ctas_launched.sum"]).unwrap(), 1);
     let both = "sm__throughput.avg.pct_of_peak_sustained_elapsed,gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed";
     assert!(catalog.passes([both]).unwrap() > 5);
+}
+
+fn metrics_that_do_not_mix_are_named() {
+    let error =
+        Catalog::for_chip("GH100").unwrap().passes(["nvlrx__bytes.sum,sm__ctas_launched.sum"]).unwrap_err();
+    assert!(
+        matches!(&error, Error::InvalidInput(why) if why.contains("sm__ctas_launched.sum") && why.contains("NVLink")),
+        "{error}"
+    );
 }
 
 fn mistakes_get_the_nearest_names() {

@@ -221,7 +221,7 @@ fn streamed_kernels_have_no_cap() {
     gpu.launch("first", 2);
     assert_eq!(received.try_iter().collect::<Vec<_>>(), [Some(1.0), Some(2.0)]);
     gpu.launch("first", 3);
-    assert_eq!(profiling.finish().unwrap(), Profile::default());
+    assert_eq!(profiling.finish().unwrap().to_string(), "3 profiled, 0 skipped");
     assert_eq!(received.iter().collect::<Vec<_>>(), [Some(3.0)]);
 }
 

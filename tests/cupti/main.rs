@@ -8,6 +8,7 @@ mod catalog;
 #[path = "../../examples/common/mod.rs"]
 mod common;
 mod counters;
+mod crowding;
 mod examples;
 mod faults;
 mod loading;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         callbacks::tests(),
         catalog::tests(),
         counters::tests(),
+        crowding::tests(),
         examples::tests(),
         faults::tests(),
         loading::tests(),

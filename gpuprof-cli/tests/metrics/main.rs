@@ -21,6 +21,7 @@ fn lists_searches_and_describes() {
         one.contains("bytes accessed in DRAM") && one.contains("byte/second") && one.contains(" .max "),
         "{one}"
     );
+    assert!(metrics(&["--chip", "GH100", "Speed-of-light"]).1.contains("sm__throughput.avg"));
     assert!(metrics(&["--chips"]).1.lines().any(|chip| chip == "GA100"));
 }
 

@@ -16,6 +16,7 @@ const MAX_NAME: usize = 256;
 
 /// The three families of metrics, which take different suffixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum MetricKind {
     /// A count of events, rolled up over units by `.sum`, `.avg`, `.min` or `.max`.
     Counter,
@@ -189,11 +190,12 @@ impl Catalog {
             Ok(host) => return Ok(host.config_image()?),
             Err(refusal) => refusal,
         };
-        if refusal.status() == Some(cupti_sys::CUPTI_ERROR_INVALID_PARAMETER.0 as i32) {
+        let of_a_metric = [cupti_sys::CUPTI_ERROR_INVALID_PARAMETER, cupti_sys::CUPTI_ERROR_NOT_SUPPORTED];
+        if of_a_metric.iter().any(|status| refusal.status() == Some(status.0 as i32)) {
             for (at, metric) in metrics.iter().enumerate() {
                 if add(&metrics[..=at])?.is_err() {
                     let company = if add(&metrics[at..=at])?.is_ok() {
-                        " together with the metrics before it"
+                        " together with the metrics before it; those of NVLink, PCIe and C2C mix with no others"
                     } else {
                         ""
                     };

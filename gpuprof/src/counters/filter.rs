@@ -56,7 +56,7 @@ impl Selector {
         if let Some(obstacle) = obstacle {
             return Err(obstacle);
         }
-        if filter.hanging.as_ref().is_some_and(|hanging| hanging.matches(name)) {
+        if self.may_hang(name) {
             return Err(SkipReason::WouldHang);
         }
         self.matched += 1;
@@ -68,6 +68,10 @@ impl Selector {
         }
         self.taken += 1;
         Ok(self.taken - 1)
+    }
+
+    pub(super) fn may_hang(&self, name: &str) -> bool {
+        self.filter.hanging.as_ref().is_some_and(|hanging| hanging.matches(name))
     }
 
     /// Whether no further launch will ever be profiled.

@@ -63,8 +63,7 @@ impl Gate {
         true
     }
 
-    /// Enters beside others who only pass. After `timeout` it enters regardless, since the program must go on, and
-    /// returns false; a range too many is noticed at the next decode.
+    /// Enters beside others who only pass. After `timeout` it enters regardless, and says whether the GPU is free of an owner.
     pub(super) fn pass(&self, timeout: Duration) -> bool {
         let mut state = self.wait(self.lock(), timeout, |state| state.owner.is_some() || state.queued > 0);
         state.passing.push(this_thread());

@@ -17,6 +17,7 @@
 //! [`Error::PermissionDenied`](crate::Error::PermissionDenied), with the remedy for this host. While they are being
 //! collected, this process holds the node's counters, profiled kernels run one at a time, and no trace can run.
 
+mod bench;
 mod catalog;
 mod exit;
 mod fault;

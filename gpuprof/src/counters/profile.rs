@@ -100,7 +100,7 @@ pub enum SkipReason {
     Capture,
     /// CUPTI cannot profile it: it spans several GPUs, or its thread has no context.
     Unsupported,
-    /// Another thread kept the GPU's profiler for longer than the timeout.
+    /// Other threads' launches kept the GPU for longer than the timeout.
     Busy,
     /// The cap on collected kernels was reached.
     Limit,
@@ -117,7 +117,7 @@ impl fmt::Display for SkipReason {
             Self::Graph => "a graph launch",
             Self::Capture => "during a stream capture",
             Self::Unsupported => "a launch that CUPTI cannot profile",
-            Self::Busy => "another thread kept the profiler",
+            Self::Busy => "other threads kept the GPU",
             Self::Limit => "past the cap on collected kernels; raise `limit`, or `stream` the results",
             Self::OtherThread => "from another thread; `start` covers them all",
             Self::Filtered => "filtered out",
@@ -143,6 +143,8 @@ pub struct Skipped {
 pub struct Profile {
     pub(super) kernels: Vec<Kernel>,
     pub(super) skipped: Vec<Skipped>,
+    /// How many more kernels went to a sink.
+    pub(super) streamed: u64,
 }
 
 impl Profile {
@@ -165,15 +167,16 @@ impl Profile {
 /// Joins the profiles of several stretches or processes, in the order given.
 impl FromIterator<Profile> for Profile {
     fn from_iter<I: IntoIterator<Item = Profile>>(profiles: I) -> Self {
-        let (mut kernels, mut counts) = (Vec::new(), BTreeMap::new());
+        let (mut kernels, mut counts, mut streamed) = (Vec::new(), BTreeMap::new(), 0);
         for profile in profiles {
             kernels.extend(profile.kernels);
+            streamed += profile.streamed;
             for Skipped { name, reason, launches } in profile.skipped {
                 *counts.entry((reason, name)).or_default() += launches;
             }
         }
         let skipped = counts.into_iter().map(|((reason, name), launches)| Skipped { name, reason, launches });
-        Self { kernels, skipped: skipped.collect() }
+        Self { kernels, skipped: skipped.collect(), streamed }
     }
 }
 

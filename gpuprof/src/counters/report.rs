@@ -1,9 +1,12 @@
 //! Results as tables and as CSV.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::path::Path;
 use std::{fmt, io};
 
 use super::{Kernel, Profile, Range, Skipped, Values};
+use crate::{Error, Result};
 
 const NCU_COLUMNS: [&str; 15] = [
     "ID",
@@ -76,7 +79,8 @@ impl fmt::Display for Profile {
         let tables = f.precision().unwrap_or(usize::MAX);
         self.kernels.iter().take(tables).try_for_each(|kernel| writeln!(f, "{kernel}\n"))?;
         let launches = |skipped: &[Skipped]| skipped.iter().map(|skipped| skipped.launches).sum::<u64>();
-        write!(f, "{} profiled, {} skipped", self.kernels.len(), launches(&self.skipped))?;
+        let profiled = self.kernels.len() as u64 + self.streamed;
+        write!(f, "{profiled} profiled, {} skipped", launches(&self.skipped))?;
         if tables < self.kernels.len() {
             write!(f, "; the first {tables} are shown")?;
         }
@@ -94,6 +98,13 @@ impl fmt::Display for Profile {
 }
 
 impl Profile {
+    /// Saves what [`write_csv`](Self::write_csv) writes.
+    pub fn save_csv(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let saved = File::create(path).and_then(|file| self.write_csv(file));
+        saved.map_err(|source| Error::Io { path: path.to_owned(), source })
+    }
+
     /// Writes a row for each kernel and metric, with the columns of `ncu --csv`. Values are in their base units, as with
     /// `--print-units base`, and a missing one is `n/a`.
     pub fn write_csv(&self, writer: impl io::Write) -> io::Result<()> {

@@ -1,28 +1,31 @@
 //! Per-kernel profiling, as it happens inside the launch callbacks.
 //!
-//! The profiler stays started over a run of profiled launches, and each stop is followed by its decode. NVIDIA documents
-//! no other way for kernels to share a decode. A launch that is not profiled ends the run, and so does a stream capture.
+//! A launch that is not profiled first stops the [`Bench`], and so does a stream capture. Only profiled launches decode,
+//! so nothing else of the program's waits for the GPU.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::bench::Bench;
 use super::exit::{self, After};
 use super::fault::Fault;
 use super::filter::{Filter, Selector};
 use super::gate::Gate;
 use super::gpu::{self, Live};
 use super::profile::{Origin, Process};
-use super::profiler::{self, Mode, Profiler};
-use super::request::{Plan, Request};
+use super::profiler::Profiler;
+use super::request::Request;
 use super::{Kernel, Profile, SkipReason};
-use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Lifeline, Quiet, Site, Stream, Tracker};
+use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Lifeline, Site, Stream, Tracker};
 use crate::load::{Cuda, Cupti};
 use crate::{Error, context};
 
-/// Launches that share one decode, which is the costly step: it synchronises the context.
-const BATCH: usize = 128;
+/// A pause before the first start, for other threads' launches that began before the subscription. CUPTI tells of none.
+const SETTLING: Duration = Duration::from_millis(2);
+/// A wait that is repeated, or that may be given up at little cost.
+const A_MOMENT: Duration = Duration::from_secs(1);
 /// A launch that finds streamed results this old delivers them.
 const STREAM_DELAY: Duration = Duration::from_millis(100);
 
@@ -38,24 +41,6 @@ struct Gpu {
     bench: Mutex<Bench>,
 }
 
-/// A GPU has one profiler at a time, which moves to whichever context launches.
-#[derive(Default)]
-struct Bench {
-    plan: Option<Arc<Plan>>,
-    profiler: Option<Profiler>,
-    /// The launch between its entry and its exit.
-    running: Option<(Origin, Quiet)>,
-    undecoded: Vec<Origin>,
-    oldest: Option<Instant>,
-}
-
-impl Bench {
-    /// The context whose kernels are all being counted.
-    fn counting(&self) -> Option<Context> {
-        self.profiler.as_ref().filter(|profiler| profiler.is_started()).map(|profiler| profiler.context)
-    }
-}
-
 pub(super) struct Session {
     cuda: &'static Cuda,
     cupti: &'static Cupti,
@@ -66,7 +51,8 @@ pub(super) struct Session {
     selector: Mutex<Selector>,
     gpus: Mutex<BTreeMap<u32, Arc<Gpu>>>,
     sink: Option<Mutex<Sink>>,
-    collected: Mutex<Vec<Kernel>>,
+    collected: Mutex<Profile>,
+    settled: Once,
     fault: OnceLock<Fault>,
     closing: AtomicBool,
 }
@@ -91,6 +77,7 @@ impl Session {
             gpus: Mutex::default(),
             sink: sink.map(Mutex::new),
             collected: Mutex::default(),
+            settled: Once::new(),
             fault: OnceLock::new(),
             closing: AtomicBool::new(false),
         }
@@ -106,8 +93,10 @@ impl Session {
 
     fn enter(&self, launch: &Launch<'_>) -> Result<(), Fault> {
         let (name, thread) = (launch.shared_name(), callbacks::this_thread());
-        let Some(context) = launch.context() else {
+        let may_hang = || launch.kind() == LaunchKind::Graph || lock(&self.selector).may_hang(&name);
+        let Some(context) = launch.context().filter(|_| launch.kind() != LaunchKind::MultiDevice) else {
             lock(&self.selector).select(&name, thread, Some(SkipReason::Unsupported));
+            self.all_gpus().iter().for_each(|gpu| self.bypass(gpu, self.timeout, may_hang));
             return Ok(());
         };
         // SAFETY: the program is launching into this context and stream.
@@ -120,19 +109,16 @@ impl Session {
         let gpu = self.gpu(device);
         let obstacle = match launch.kind() {
             LaunchKind::Graph => Some(SkipReason::Graph),
-            LaunchKind::MultiDevice => Some(SkipReason::Unsupported),
             _ => (captured || self.tracker.quiet(Duration::ZERO).is_none()).then_some(SkipReason::Capture),
         };
         let index = self.is_open().then(|| lock(&self.selector).select(&name, thread, obstacle)).flatten();
         let (Some(index), Some(grid), Some(block)) = (index, launch.grid(), launch.block()) else {
-            if gpu.gate.pass(self.timeout) {
-                self.end_run(&gpu, context);
-            }
+            self.bypass(&gpu, self.timeout, may_hang);
             return Ok(());
         };
         if !gpu.gate.own(self.timeout) {
             lock(&self.selector).skip(&name, SkipReason::Busy);
-            gpu.gate.pass(Duration::ZERO);
+            self.bypass(&gpu, Duration::ZERO, may_hang);
             return Ok(());
         }
         // Both may have changed during the wait.
@@ -140,38 +126,51 @@ impl Session {
             if self.is_open() {
                 lock(&self.selector).skip(&name, SkipReason::Capture);
             }
-            self.end_run(&gpu, context);
+            self.stop(&gpu);
             return Ok(());
         };
         // SAFETY: as above.
         let (context, stream) = unsafe { live.ids(launch.stream()) }?;
         let mut bench = lock(&gpu.bench);
-        let profiler = self.started_on(&mut bench, live)?;
-        let (chip, process) = (profiler.plan.chip.clone(), Process::this());
+        let (chip, process) = (self.start(&mut bench, live)?.plan.chip.clone(), Process::this());
         bench.running =
             Some((Origin { index, name, process, chip, device, context, stream, grid, block }, quiet));
         Ok(())
     }
 
-    /// Stops counting the kernels of `context`. A profiler that fails to stop is given up.
-    fn end_run(&self, gpu: &Gpu, context: Context) {
+    /// Enters the gate with the profiler stopped. If another thread's profiled launch outlasts `patience`, it goes ahead
+    /// at the cost of the profile, unless it must wait on.
+    fn bypass(&self, gpu: &Gpu, mut patience: Duration, must_wait: impl Fn() -> bool) {
+        while !gpu.gate.pass(patience) {
+            // An owner that has the bench is decoding, with the profiler stopped.
+            if !gpu.bench.try_lock().is_ok_and(|bench| bench.running.is_some()) {
+                return;
+            }
+            if !must_wait() {
+                let what = "another thread's profiled launch".to_owned();
+                return self.note(Err(Error::Timeout { what, after: self.timeout }.into()));
+            }
+            gpu.gate.leave();
+            patience = A_MOMENT;
+        }
+        self.stop(gpu);
+    }
+
+    /// A profiler that fails to stop is given up.
+    fn stop(&self, gpu: &Gpu) {
         let mut bench = lock(&gpu.bench);
-        if bench.counting() == Some(context)
-            && let Err(fault) = self.decode(&mut bench)
-        {
-            self.note(Err(fault));
+        if let Err(failure) = bench.stop() {
+            self.note(Err(failure.into()));
             *bench = Bench::default();
         }
     }
 
-    /// Ends every run while the capture that is about to begin cannot yet be broken by it.
+    /// Stops every profiler while that cannot yet break the capture.
     pub(super) fn before_capture(&self) {
+        let began = Instant::now();
         for gpu in self.all_gpus() {
-            let Some(context) = lock(&gpu.bench).counting() else { continue };
-            if gpu.gate.own(self.timeout) {
-                self.end_run(&gpu, context);
-                gpu.gate.leave();
-            }
+            self.bypass(&gpu, A_MOMENT, || began.elapsed() < self.timeout);
+            gpu.gate.leave();
         }
     }
 
@@ -194,62 +193,41 @@ impl Session {
         let Some((origin, _quiet)) = bench.running.take() else { return Ok(()) };
         exit::go_first(After::Launch);
         bench.undecoded.extend(launched.then_some(origin));
+        // A long replay can outlast the patience of a thread that wants to capture, so ask again.
+        let Some(_quiet) = self.tracker.quiet(Duration::ZERO) else { return Ok(bench.stop()?) };
         let overdue =
             self.sink.is_some() && bench.oldest.get_or_insert_with(Instant::now).elapsed() > STREAM_DELAY;
-        let spent = lock(&self.selector).is_spent();
-        // A long replay can outlast the patience of a thread that wants to capture, so ask again.
-        if (spent || overdue || bench.undecoded.len() >= BATCH)
-            && let Some(_quiet) = self.tracker.quiet(Duration::ZERO)
-        {
-            if spent { self.release(bench) } else { self.decode(bench) }?;
+        if lock(&self.selector).is_spent() {
+            self.release(bench)
+        } else if overdue || !bench.has_room() {
+            self.decode(bench)
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 
     /// A started profiler on `context`, with room for a launch.
-    fn started_on<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a mut Profiler, Fault> {
-        if bench.profiler.as_ref().is_some_and(|profiler| profiler.context != context.context) {
+    fn start<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a Profiler, Fault> {
+        self.settled.call_once(|| std::thread::sleep(SETTLING));
+        if bench.context() != Some(context.context) {
             self.release(bench)?;
-        } else if bench.undecoded.len() >= BATCH {
+        } else if !bench.has_room() {
             self.decode(bench)?;
         }
-        let plan = match &bench.plan {
-            Some(plan) => plan,
-            None => bench.plan.insert(profiler::plan(self.cupti, &self.request, context)?),
-        };
-        let profiler = match &mut bench.profiler {
-            Some(profiler) => profiler,
-            // SAFETY: `on_destroy` takes the bench's lock.
-            empty => empty.insert(unsafe {
-                Profiler::enable(self.cupti, plan.clone(), context, Mode::PerKernel { capacity: BATCH })
-            }?),
-        };
-        if !profiler.is_started() {
-            profiler.start()?;
-        }
-        exit::go_first(After::Enabling);
-        Ok(profiler)
+        // SAFETY: `on_destroy` takes the bench's lock.
+        unsafe { bench.start(self.cupti, &self.request, context) }
     }
 
     fn decode(&self, bench: &mut Bench) -> Result<(), Fault> {
-        let origins = std::mem::take(&mut bench.undecoded);
-        bench.oldest = None;
-        let Some(profiler) = bench.profiler.as_mut().filter(|profiler| profiler.is_started()) else {
-            return Ok(());
-        };
-        profiler.stop()?;
-        if origins.is_empty() {
-            // A run of no kernels has nothing to decode, and the next one gets a new profiler.
-            return Ok(bench.profiler.take().map_or(Ok(()), Profiler::close)?);
-        }
-        let values = profiler.take_kernels(origins.len())?;
-        exit::go_first(After::Decode);
-        let kernels = origins.into_iter().zip(values).map(|(origin, values)| Kernel { origin, values });
+        let kernels = bench.decode()?;
         match &self.sink {
-            Some(sink) => {
-                callbacks::catch(|| kernels.for_each(&mut **lock(sink))).map_err(Error::Panicked)?
+            Some(sink) if !kernels.is_empty() => {
+                let count = kernels.len() as u64;
+                callbacks::catch(|| kernels.into_iter().for_each(&mut **lock(sink)))
+                    .map_err(Error::Panicked)?;
+                lock(&self.collected).streamed += count;
             }
-            None => lock(&self.collected).extend(kernels),
+            _ => lock(&self.collected).kernels.extend(kernels),
         }
         Ok(())
     }
@@ -257,8 +235,7 @@ impl Session {
     /// Decodes what is left, and gives the counters back even if that fails.
     fn release(&self, bench: &mut Bench) -> Result<(), Fault> {
         let decoded = self.decode(bench);
-        let closed = bench.profiler.take().map_or(Ok(()), Profiler::close);
-        decoded.and(closed.map_err(Fault::from))
+        decoded.and(bench.close().map_err(Fault::from))
     }
 
     /// Collects a context's kernels while that is still possible.
@@ -270,7 +247,7 @@ impl Session {
             // The bench's lock is what keeps its profiler from being used after this, so it is taken even without the gate.
             gpu.gate.own(self.timeout);
             let mut bench = lock(&gpu.bench);
-            if bench.profiler.as_ref().is_some_and(|profiler| profiler.context == context) {
+            if bench.context() == Some(context) {
                 self.note(self.release(&mut bench));
             }
             drop(bench);
@@ -286,7 +263,10 @@ impl Session {
             self.tracker.found_capture(context.context, Stream::LEGACY);
         }
         let gpu = self.gpu(context.device()?);
-        let start = |bench: &mut Bench| self.started_on(bench, context).map(drop);
+        let start = |bench: &mut Bench| {
+            self.start(bench, context)?;
+            Ok(bench.stop()?)
+        };
         self.alone(&gpu, Duration::ZERO, start, keep).unwrap_or(Ok(()))
     }
 
@@ -307,7 +287,7 @@ impl Session {
         };
         for gpu in self.all_gpus() {
             while !callbacks_have_ended() {
-                let alone = || self.alone(&gpu, Duration::from_secs(1), drain, keep);
+                let alone = || self.alone(&gpu, A_MOMENT, drain, keep);
                 if let Some(result) = callbacks::muted(alone) {
                     self.note(result);
                     break;
@@ -344,9 +324,10 @@ impl Session {
     pub(super) fn take(&self) -> Result<Profile, Fault> {
         self.fault.get().cloned().map_or(Ok(()), Err)?;
         self.lifeline.check()?;
-        let mut kernels = std::mem::take(&mut *lock(&self.collected));
-        kernels.sort_by_key(Kernel::index);
-        Ok(Profile { skipped: lock(&self.selector).take_skipped(kernels.len() as u64), kernels })
+        let mut profile = std::mem::take(&mut *lock(&self.collected));
+        profile.kernels.sort_by_key(Kernel::index);
+        profile.skipped = lock(&self.selector).take_skipped(profile.kernels.len() as u64);
+        Ok(profile)
     }
 
     fn note(&self, result: Result<(), Fault>) {
