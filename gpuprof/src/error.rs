@@ -1,8 +1,8 @@
 //! The library's error type.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, io};
 
 use crate::diagnosis::{Diagnosis, Kind};
 
@@ -13,7 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// The first five variants hold a [`Diagnosis`], and print its cause, evidence and remedy. They mean the same
 /// whether CUPTI, DCGM or NVML failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// This process may not use the counters or the device: ERR_NVGPUCTRPERM.
@@ -47,7 +47,7 @@ pub enum Error {
     #[error("{0}")]
     InvalidInput(String),
     /// One of the program's closures panicked inside a callback or a sink. The text is the panic's message.
-    #[error("a callback panicked: {0}")]
+    #[error("a callback or a sink panicked: {0}")]
     Panicked(String),
     /// The measurement could not be completed, though no call failed. The text says why.
     #[error("{0}")]
@@ -66,7 +66,8 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// The system's error.
-        source: io::Error,
+        // Raw, so that it is not also the `source()`, which reporters such as anyhow would print again.
+        r#source: io::Error,
     },
 }
 
@@ -96,6 +97,29 @@ impl Error {
         match self {
             Self::UnknownMetric { .. } | Self::InvalidInput(_) => 2,
             _ => self.diagnosis().map_or(1, |why| why.kind().exit_status()),
+        }
+    }
+}
+
+/// The variant and the message, since this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let variant = match self {
+            Self::PermissionDenied(_) => "PermissionDenied",
+            Self::Conflict(_) => "Conflict",
+            Self::Unsupported(_) => "Unsupported",
+            Self::Setup(_) => "Setup",
+            Self::Other(_) => "Other",
+            Self::UnknownMetric { .. } => "UnknownMetric",
+            Self::InvalidInput(_) => "InvalidInput",
+            Self::Panicked(_) => "Panicked",
+            Self::Incomplete(_) => "Incomplete",
+            Self::Timeout { .. } => "Timeout",
+            Self::Io { .. } => "Io",
+        };
+        match self.diagnosis() {
+            Some(why) => write!(f, "{variant}: {why}"),
+            None => write!(f, "{variant}: {self}"),
         }
     }
 }
@@ -134,5 +158,17 @@ impl Clone for Error {
                 Self::Io { path: path.clone(), source }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_from_main_reads_as_a_sentence_with_its_cause_once() {
+        let error = Error::Io { path: "a/b.json".into(), source: io::Error::other("no such folder") };
+        assert_eq!(format!("{error:?}"), "Io: a/b.json: no such folder");
+        assert!(std::error::Error::source(&error).is_none());
     }
 }
