@@ -9,8 +9,11 @@ use foldhash::HashMap;
 
 /// Back-references let a short symbol expand without bound.
 const MAX_NAME_BYTES: usize = 64 << 10;
-/// The default of 96 is too low for CUTLASS's and PyTorch's templates.
-const MAX_DEPTH: u32 = 256;
+/// How deep a symbol is read on the caller's stack, which may be small. A level takes up to 10 KiB in a debug build.
+const SHALLOW: u32 = 64;
+/// CUTLASS's and PyTorch's templates go deeper, and are read on a stack of their own.
+const DEEP: u32 = 512;
+const DEEP_STACK_BYTES: usize = 32 << 20;
 const CACHE_BYTES: usize = 32 << 20;
 
 pub(super) fn is_mangled(symbol: &str) -> bool {
@@ -19,6 +22,17 @@ pub(super) fn is_mangled(symbol: &str) -> bool {
 
 /// A C++ symbol's readable form. Anything else, and a symbol that cannot be read, comes back as it is.
 pub(crate) fn demangle(symbol: &str) -> Cow<'_, str> {
+    let deep = || {
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(DEEP_STACK_BYTES);
+            thread.spawn_scoped(scope, || read(symbol, DEEP)).ok()?.join().ok()?
+        })
+    };
+    let readable = || read(symbol, SHALLOW).or_else(deep);
+    is_mangled(symbol).then(readable).flatten().map_or(Cow::Borrowed(symbol), Cow::Owned)
+}
+
+fn read(symbol: &str, depth: u32) -> Option<String> {
     struct Bounded(String);
     impl fmt::Write for Bounded {
         fn write_str(&mut self, text: &str) -> fmt::Result {
@@ -26,14 +40,10 @@ pub(crate) fn demangle(symbol: &str) -> Cow<'_, str> {
             if self.0.len() > MAX_NAME_BYTES { Err(fmt::Error) } else { Ok(()) }
         }
     }
-    let readable = || {
-        let parsed =
-            Symbol::new_with_options(symbol, &ParseOptions::default().recursion_limit(MAX_DEPTH)).ok()?;
-        let mut name = Bounded(String::new());
-        parsed.structured_demangle(&mut name, &DemangleOptions::new().recursion_limit(MAX_DEPTH)).ok()?;
-        Some(name.0)
-    };
-    is_mangled(symbol).then(readable).flatten().map_or(Cow::Borrowed(symbol), Cow::Owned)
+    let parsed = Symbol::new_with_options(symbol, &ParseOptions::default().recursion_limit(depth)).ok()?;
+    let mut name = Bounded(String::new());
+    parsed.structured_demangle(&mut name, &DemangleOptions::new().recursion_limit(depth)).ok()?;
+    Some(name.0)
 }
 
 /// [`demangle`] through a cache. Its key is the text, since CUPTI reuses a name's address once a module is unloaded.
@@ -68,6 +78,14 @@ mod tests {
         assert_eq!(demangle("vector_add"), "vector_add");
         assert_eq!(demangle("f"), "f");
         assert_eq!(demangle("_Zbroken"), "_Zbroken");
+    }
+
+    #[test]
+    fn deep_templates_are_read_on_a_small_stack() {
+        let symbol = format!("_Z1f{}i{}", "1aI".repeat(40), "E".repeat(40));
+        let small = std::thread::Builder::new().stack_size(1 << 20);
+        let name = small.spawn(move || demangle(&symbol).into_owned()).unwrap().join().unwrap();
+        assert!(name.starts_with(&format!("f({}int>", "a<".repeat(40))), "{name}");
     }
 
     #[test]
