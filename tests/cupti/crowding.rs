@@ -17,6 +17,7 @@ const SHORT: Duration = Duration::from_millis(100);
 pub fn tests() -> Vec<Test> {
     [
         test!(a_launch_from_before_the_start_is_not_counted),
+        test!(profiles_start_beside_a_thread_of_collectives),
         test!(a_skipped_launch_neither_decodes_nor_frees_the_counters),
         test!(a_collective_outwaits_a_profiled_launch),
         test!(another_launch_gives_up_on_a_profiled_one_and_says_so),
@@ -59,6 +60,22 @@ fn a_launch_from_before_the_start_is_not_counted() {
     let profiling = during_a_launch(&gpu, NCCL, |_| Counters::new([BLOCKS]).start().unwrap());
     gpu.launch("first", 1);
     assert_eq!(blocks(&profiling.finish().unwrap()), [("first", 1)]);
+}
+
+fn profiles_start_beside_a_thread_of_collectives() {
+    let (gpu, stop) = (Gpu::new(0), AtomicBool::new(false));
+    let profiles: Vec<_> = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(SeqCst) {
+                gpu.launch(NCCL, 1)
+            }
+        });
+        let profiles =
+            (0..200).map(|_| Counters::new([BLOCKS]).per_kernel(|| gpu.launch("first", 2)).1).collect();
+        stop.store(true, SeqCst);
+        profiles
+    });
+    profiles.into_iter().for_each(|profile| assert_eq!(blocks(&profile.unwrap()), [("first", 2)]));
 }
 
 fn a_skipped_launch_neither_decodes_nor_frees_the_counters() {

@@ -34,6 +34,7 @@ mod ranges;
 mod report;
 mod request;
 mod session;
+mod settle;
 mod values;
 
 use std::time::Duration;

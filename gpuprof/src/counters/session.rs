@@ -17,13 +17,11 @@ use super::gpu::{self, Live};
 use super::profile::{Origin, Process};
 use super::profiler::Profiler;
 use super::request::Request;
-use super::{Kernel, Profile, SkipReason};
+use super::{Kernel, Profile, SkipReason, settle};
 use crate::callbacks::{self, ApiCall, Context, Launch, LaunchKind, Lifeline, Site, Stream, Tracker};
 use crate::load::{Cuda, Cupti};
 use crate::{Error, context};
 
-/// A pause before the first start, for other threads' launches that began before the subscription. CUPTI tells of none.
-const SETTLING: Duration = Duration::from_millis(2);
 /// A wait that is repeated, or that may be given up at little cost.
 const A_MOMENT: Duration = Duration::from_secs(1);
 /// A launch that finds streamed results this old delivers them.
@@ -167,9 +165,8 @@ impl Session {
 
     /// Stops every profiler while that cannot yet break the capture.
     pub(super) fn before_capture(&self) {
-        let began = Instant::now();
         for gpu in self.all_gpus() {
-            self.bypass(&gpu, A_MOMENT, || began.elapsed() < self.timeout);
+            self.bypass(&gpu, A_MOMENT, || true);
             gpu.gate.leave();
         }
     }
@@ -208,7 +205,7 @@ impl Session {
 
     /// A started profiler on `context`, with room for a launch.
     fn start<'a>(&self, bench: &'a mut Bench, context: Live<'_>) -> Result<&'a Profiler, Fault> {
-        self.settled.call_once(|| std::thread::sleep(SETTLING));
+        self.settled.call_once(settle::let_other_threads_run);
         if bench.context() != Some(context.context) {
             self.release(bench)?;
         } else if !bench.has_room() {
