@@ -170,6 +170,8 @@ fn main() {
         // Interleaved, so that a busy machine slows all alike.
         let mut best = [(Duration::MAX, 0); MEMBERS.len()];
         for (member, at) in (0..60).flat_map(|_| MEMBERS.into_iter().zip(0..)) {
+            // The bare walk waits on memory alone, so a cold cache would slow it most, and flatter the ratios.
+            (0..4).for_each(|_| _ = run("walk", &walker, &mut feed, &buffers));
             let began = Instant::now();
             let bytes = run(member, &walker, &mut feed, &buffers);
             best[at] = best[at].min((began.elapsed(), bytes));
