@@ -38,9 +38,7 @@ typedef unsigned int dcgm_field_eid_t;
 /* The statuses that gpuprof acts on. The library returns others too. */
 typedef enum {
     DCGM_ST_OK = 0,
-    DCGM_ST_BADPARAM = -1,
     DCGM_ST_NOT_SUPPORTED = -6,
-    DCGM_ST_INIT_ERROR = -7,
     DCGM_ST_TIMEOUT = -11,
     DCGM_ST_VER_MISMATCH = -12,
     DCGM_ST_UNKNOWN_FIELD = -13,
@@ -51,7 +49,6 @@ typedef enum {
     DCGM_ST_FUNCTION_NOT_FOUND = -20,
     DCGM_ST_CONNECTION_NOT_VALID = -21,
     DCGM_ST_MAX_LIMIT = -24,
-    DCGM_ST_DUPLICATE_KEY = -26,
     DCGM_ST_REQUIRES_ROOT = -29,
 } dcgmReturn_t;
 
@@ -160,7 +157,6 @@ typedef struct {
 dcgmReturn_t dcgmInit(void);
 dcgmReturn_t dcgmShutdown(void);
 dcgmReturn_t dcgmVersionInfo(dcgmVersionInfo_v2 *info);
-const char *errorString(dcgmReturn_t status);
 const dcgm_field_meta_t *DcgmFieldGetById(unsigned short field);
 
 dcgmReturn_t dcgmStartEmbedded(dcgmOperationMode_t mode, dcgmHandle_t *engine);

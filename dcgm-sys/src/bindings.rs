@@ -22,9 +22,7 @@ pub type dcgmGpuGrp_t = usize;
 pub type dcgmFieldGrp_t = usize;
 pub type dcgm_field_eid_t = ::core::ffi::c_uint;
 pub const DCGM_ST_OK: dcgmReturn_t = dcgmReturn_t(0);
-pub const DCGM_ST_BADPARAM: dcgmReturn_t = dcgmReturn_t(-1);
 pub const DCGM_ST_NOT_SUPPORTED: dcgmReturn_t = dcgmReturn_t(-6);
-pub const DCGM_ST_INIT_ERROR: dcgmReturn_t = dcgmReturn_t(-7);
 pub const DCGM_ST_TIMEOUT: dcgmReturn_t = dcgmReturn_t(-11);
 pub const DCGM_ST_VER_MISMATCH: dcgmReturn_t = dcgmReturn_t(-12);
 pub const DCGM_ST_UNKNOWN_FIELD: dcgmReturn_t = dcgmReturn_t(-13);
@@ -35,7 +33,6 @@ pub const DCGM_ST_NO_PERMISSION: dcgmReturn_t = dcgmReturn_t(-17);
 pub const DCGM_ST_FUNCTION_NOT_FOUND: dcgmReturn_t = dcgmReturn_t(-20);
 pub const DCGM_ST_CONNECTION_NOT_VALID: dcgmReturn_t = dcgmReturn_t(-21);
 pub const DCGM_ST_MAX_LIMIT: dcgmReturn_t = dcgmReturn_t(-24);
-pub const DCGM_ST_DUPLICATE_KEY: dcgmReturn_t = dcgmReturn_t(-26);
 pub const DCGM_ST_REQUIRES_ROOT: dcgmReturn_t = dcgmReturn_t(-29);
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
@@ -517,10 +514,6 @@ pub struct Dcgm {
         unsafe extern "C" fn(info: *mut dcgmVersionInfo_v2) -> dcgmReturn_t,
         ::libloading::Error,
     >,
-    pub errorString: Result<
-        unsafe extern "C" fn(status: dcgmReturn_t) -> *const ::core::ffi::c_char,
-        ::libloading::Error,
-    >,
     pub DcgmFieldGetById: Result<
         unsafe extern "C" fn(field: ::core::ffi::c_ushort) -> *const dcgm_field_meta_t,
         ::libloading::Error,
@@ -675,7 +668,6 @@ impl Dcgm {
         let dcgmShutdown = unsafe { __library.get(b"dcgmShutdown\0") }.map(|sym| *sym);
         let dcgmVersionInfo = unsafe { __library.get(b"dcgmVersionInfo\0") }
             .map(|sym| *sym);
-        let errorString = unsafe { __library.get(b"errorString\0") }.map(|sym| *sym);
         let DcgmFieldGetById = unsafe { __library.get(b"DcgmFieldGetById\0") }
             .map(|sym| *sym);
         let dcgmStartEmbedded = unsafe { __library.get(b"dcgmStartEmbedded\0") }
@@ -722,7 +714,6 @@ impl Dcgm {
             dcgmInit,
             dcgmShutdown,
             dcgmVersionInfo,
-            errorString,
             DcgmFieldGetById,
             dcgmStartEmbedded,
             dcgmStopEmbedded,
