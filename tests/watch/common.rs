@@ -118,6 +118,13 @@ pub fn watch_threads() -> usize {
     names.filter(|name| name.trim() == "gpuprof-watch").count()
 }
 
+/// The bytes that this process has taken from `malloc`, libdcgm's among them.
+pub fn heap() -> i64 {
+    // SAFETY: `mallinfo` has no preconditions.
+    let info = unsafe { libc::mallinfo() };
+    i64::from(info.uordblks) + i64::from(info.hblkhd)
+}
+
 /// Runs a command, checks its exit status, and gives all that it printed.
 #[track_caller]
 pub fn expect_status(command: &mut Command, status: i32) -> String {

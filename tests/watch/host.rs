@@ -140,8 +140,6 @@ fn starts_and_stops_leak_nothing() -> Result {
     // Stopping an embedded engine takes a second, so one watch keeps it running.
     let embedded = dcp(Route::Embedded).start()?;
     let counts = || ["fd", "task"].map(|kind| fs::read_dir(format!("/proc/self/{kind}")).unwrap().count());
-    // SAFETY: `mallinfo` has no preconditions.
-    let heap = || unsafe { libc::mallinfo() }.uordblks;
     for route in [through(&engine), Route::Nvml, Route::Embedded] {
         let cycle = |_| dcp(route.clone()).start()?.finish();
         (0..20).try_for_each(cycle)?;

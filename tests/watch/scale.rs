@@ -23,6 +23,8 @@ pub fn tests() -> Vec<Test> {
             .simulator_only(),
         Test::new("more_watches_than_an_engine_has_groups", more_watches_than_an_engine_has_groups)
             .on([full_mig_node()]),
+        Test::new("a_further_watch_takes_little_memory", a_further_watch_takes_little_memory)
+            .on([full_mig_node()]),
         Test::new("a_refused_watch_spoils_no_other", a_refused_watch_spoils_no_other)
             .on([Node::a100()])
             .simulator_only(),
@@ -139,6 +141,18 @@ fn more_watches_than_an_engine_has_groups() -> Result {
         watchers.iter().all(|watcher| watcher.poll().is_ok_and(|reading| is_as_simulated(&reading)))
     });
     assert_eq!(other.groups(), (groups + 8, field_groups));
+    Ok(())
+}
+
+fn a_further_watch_takes_little_memory() -> Result {
+    let engine = Engine::on_socket(&[])?;
+    let watch = Watch::new((1001..=1012).map(Field::new)).every(36_000 * FAST).route(through(&engine));
+    let _first = watch.start()?;
+    let before = heap();
+    let others = (0..50).map(|_| watch.start()).collect::<gpuprof::Result<Vec<_>>>()?;
+    let each = (heap() - before) / others.len() as i64;
+    // libdcgm's own form of its 768 values takes 3 MB.
+    assert!(each < 300_000, "{each} bytes");
     Ok(())
 }
 

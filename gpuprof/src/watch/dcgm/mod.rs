@@ -14,7 +14,7 @@ use dcgm_sys::{DCGM_ST_CONNECTION_NOT_VALID, DCGM_ST_NOT_SUPPORTED, DCGM_ST_TIME
 
 use self::engine::Engine;
 use self::plan::Plan;
-use self::tap::EngineTap;
+use self::tap::{Buffer, EngineTap};
 use super::route::Target;
 use super::tap::Fault;
 use super::{Watch, threads};
@@ -25,6 +25,7 @@ use crate::load::Failure;
 pub(super) struct Session {
     engine: Engine,
     plan: Plan,
+    buffer: Buffer,
     pauses: BTreeSet<u64>,
     host: Option<String>,
 }
@@ -43,7 +44,13 @@ impl Session {
             Target::Engine(address) => (Engine::connect(address)?, address.other_machine().map(String::from)),
             _ => (Engine::embed()?, None),
         };
-        Ok(Self { plan: Plan::new(*engine), engine, pauses: BTreeSet::new(), host })
+        Ok(Self {
+            plan: Plan::new(*engine),
+            engine,
+            buffer: Buffer::default(),
+            pauses: BTreeSet::new(),
+            host,
+        })
     }
 
     pub(super) fn close(self) -> Result<(), Failure> {
@@ -54,7 +61,7 @@ impl Session {
     pub(super) fn tap(&self, watch: &Watch) -> Result<EngineTap, Fault> {
         let all = inventory::all(&self.engine)?;
         let entities = watch.entities.pick(all, || device::gpus().unwrap_or_default())?;
-        EngineTap::new(&self.engine, watch, entities, self.host.clone())
+        EngineTap::new(&self.engine, &self.buffer, watch, entities, self.host.clone())
     }
 
     pub(super) fn watch(&mut self, client: u64, tap: &mut EngineTap) -> Result<(), Failure> {

@@ -18,12 +18,16 @@ use crate::watch::reading::Layout;
 /// kept, but no more than this many: all of an engine's clients share some 60.
 const KEPT_GROUPS: usize = 8;
 
-/// For each entity, with its GPU's model, the interval of each field.
-type Intervals = BTreeMap<(Key, Option<String>), BTreeMap<u16, Duration>>;
+/// For each entity, with its GPU's model.
+type ByEntity<T> = BTreeMap<(Key, Option<String>), T>;
+/// The interval of each field.
+type Intervals = ByEntity<BTreeMap<u16, Duration>>;
 
 pub(super) struct Plan {
     engine: Connection,
     wanted: BTreeMap<u64, (Arc<Layout>, Duration)>,
+    /// How many clients want each field at each interval, so that a change need not go through them all.
+    demand: ByEntity<BTreeMap<(u16, Duration), isize>>,
     /// What the engine may be sampling for this connection.
     sent: Intervals,
     /// Whether it is sampling just that.
@@ -33,7 +37,14 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(engine: Connection) -> Self {
-        Self { engine, wanted: BTreeMap::new(), sent: Intervals::new(), is_applied: true, groups: Vec::new() }
+        Self {
+            engine,
+            wanted: BTreeMap::new(),
+            demand: ByEntity::new(),
+            sent: Intervals::new(),
+            is_applied: true,
+            groups: Vec::new(),
+        }
     }
 
     pub(super) fn is_applied(&self) -> bool {
@@ -41,6 +52,7 @@ impl Plan {
     }
 
     pub(super) fn add(&mut self, client: u64, wanted: (Arc<Layout>, Duration)) -> Result<(), Failure> {
+        self.count(&wanted, 1);
         self.wanted.insert(client, wanted);
         self.apply().inspect_err(|failure| {
             // A refused watch takes down what it shares with the others. `is_applied` tells if they are back.
@@ -51,23 +63,30 @@ impl Plan {
     }
 
     pub(super) fn remove(&mut self, client: u64) -> Result<(), Failure> {
-        self.wanted.remove(&client).map_or(Ok(()), |_| self.apply())
+        let Some(wanted) = self.wanted.remove(&client) else { return Ok(()) };
+        self.count(&wanted, -1);
+        self.apply()
+    }
+
+    fn count(&mut self, (layout, interval): &(Arc<Layout>, Duration), change: isize) {
+        for entity in &layout.entities {
+            let fields = self.demand.entry((entity.into(), entity.gpu_name.clone())).or_default();
+            layout
+                .fields
+                .iter()
+                .for_each(|field| *fields.entry((field.id(), *interval)).or_default() += change);
+            fields.retain(|_, clients| *clients > 0);
+        }
+        self.demand.retain(|_, fields| !fields.is_empty());
     }
 
     fn union(&self) -> Intervals {
-        let mut union = Intervals::new();
-        for (layout, interval) in self.wanted.values() {
-            for entity in &layout.entities {
-                let fields = union.entry((entity.into(), entity.gpu_name.clone())).or_default();
-                for field in &layout.fields {
-                    fields
-                        .entry(field.id())
-                        .and_modify(|other| *other = *interval.min(other))
-                        .or_insert(*interval);
-                }
-            }
-        }
-        union
+        let shortest = |fields: &BTreeMap<(u16, Duration), _>| {
+            let mut shortest = BTreeMap::new();
+            fields.keys().for_each(|&(field, interval)| _ = shortest.entry(field).or_insert(interval));
+            shortest
+        };
+        self.demand.iter().map(|(entity, fields)| (entity.clone(), shortest(fields))).collect()
     }
 
     fn apply(&mut self) -> Result<(), Failure> {

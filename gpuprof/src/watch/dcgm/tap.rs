@@ -4,7 +4,7 @@
 //! value is fresh only if its timestamp was lately seen to change.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
@@ -17,9 +17,13 @@ use super::decode::decode;
 use super::inventory;
 use crate::Error;
 use crate::load::{Failure, Library, Reason};
+use crate::watch::feed::lock;
 use crate::watch::reading::{Cell, Layout, Table};
 use crate::watch::tap::{Fault, Step, Tap};
 use crate::watch::{Blank, Entity, Field, FieldInfo, Value, Watch, catalog, nvml};
+
+/// Where an engine's replies are put. A value takes 4 KiB there, so all the watches of a connection share one.
+pub(super) type Buffer = Arc<Mutex<Vec<dcgmFieldValue_v2>>>;
 
 /// What is known of one field of one entity.
 #[derive(Clone, Copy, Default)]
@@ -45,7 +49,7 @@ pub(in crate::watch) struct EngineTap {
     fields: Vec<u16>,
     /// The rows and columns of each call.
     reads: Vec<(Range<usize>, Range<usize>)>,
-    buffer: Vec<dcgmFieldValue_v2>,
+    buffer: Buffer,
     slots: Vec<Slot>,
     made: Instant,
     last_read: Option<Instant>,
@@ -61,6 +65,7 @@ pub(in crate::watch) struct EngineTap {
 impl EngineTap {
     pub(super) fn new(
         engine: &Connection,
+        buffer: &Buffer,
         watch: &Watch,
         entities: Vec<Entity>,
         host: Option<String>,
@@ -78,6 +83,8 @@ impl EngineTap {
         };
         let reads = plan_reads(entities.len(), &infos, engine.read_budget());
         let largest = reads.iter().map(|(rows, columns)| rows.len() * columns.len()).max().unwrap_or(0);
+        let room = lock(buffer).len().max(largest);
+        lock(buffer).resize(room, dcgmFieldValue_v2::default());
         let mut tap = Self {
             engine: *engine,
             interval: watch.interval,
@@ -85,7 +92,7 @@ impl EngineTap {
             entities: entities.iter().map(|entity| Key::from(entity).into()).collect(),
             fields: watch.fields.iter().map(|field| field.id()).collect(),
             reads,
-            buffer: vec![dcgmFieldValue_v2::default(); largest],
+            buffer: buffer.clone(),
             slots: entities
                 .iter()
                 .flat_map(|entity| infos.iter().map(move |info| slot(entity, info)))
@@ -185,6 +192,7 @@ impl Tap for EngineTap {
     }
 
     fn read(&mut self, table: &mut Table) -> Result<(), Fault> {
+        let mut buffer = lock(&self.buffer);
         let started = Instant::now();
         let latest = (self.interval * 5 / 2).as_micros() as u64;
         let (mut newest, mut lost_track) = (0, false);
@@ -194,14 +202,14 @@ impl Tap for EngineTap {
                 Origin::Cache,
                 &mut self.entities[rows.clone()],
                 &mut self.fields[columns.clone()],
-                &mut self.buffer,
+                &mut buffer,
             )?;
             let now = Instant::now();
             // A change since a read long ago, as before a freeze, does not show that a sample is recent.
             lost_track = self.last_read.is_none_or(|last| now - last > self.freshness);
             let (now, fresh_until) = (self.nanoseconds(now), self.nanoseconds(now + self.freshness));
             let fields = &self.layout.fields[columns.clone()];
-            for (row, raws) in rows.zip(self.buffer.chunks(columns.len())) {
+            for (row, raws) in rows.zip(buffer.chunks(columns.len())) {
                 let first = row * self.fields.len() + columns.start;
                 let places = table.cells[first..].iter_mut().zip(&mut self.slots[first..]);
                 for ((raw, &field), (cell, slot)) in raws.iter().zip(fields).zip(places) {
@@ -225,6 +233,7 @@ impl Tap for EngineTap {
                 }
             }
         }
+        drop(buffer);
         self.last_read = Some(started);
         // An engine that is always this slow would otherwise never give a reading.
         if lost_track && self.warming_until.is_none() {
