@@ -61,6 +61,8 @@ impl Watcher {
     /// Asks for the values that hold now, as a `/metrics` page would at each scrape.
     ///
     /// Unlike [`latest`](Self::latest), it waits for the first values, and proves that the engine answers.
+    ///
+    /// It calls an embedded engine directly, so the timeout does not cover a driver that hangs under that engine.
     pub fn poll(&self) -> Result<Reading> {
         self.wait_for_values()?;
         let (feed, thread) = (&self.lease.feed, &self.lease.thread);
