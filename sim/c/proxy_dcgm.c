@@ -24,6 +24,7 @@ typedef uintptr_t Word;
 #define FORWARD_4(name) FORWARD(name, (Word a, Word b, Word c, Word d), (a, b, c, d))
 
 FORWARD(dcgmInit, (void), ())
+FORWARD(dcgmShutdown, (void), ())
 FORWARD_1(dcgmVersionInfo)
 FORWARD_2(dcgmStartEmbedded)
 FORWARD_1(dcgmStopEmbedded)

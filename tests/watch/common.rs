@@ -113,9 +113,13 @@ pub fn assert_goes_on(watcher: &Watcher) {
 
 /// The threads of this process that gpuprof started, and those that they did.
 pub fn watch_threads() -> usize {
+    threads_named("gpuprof-watch")
+}
+
+pub fn threads_named(wanted: &str) -> usize {
     let tasks = std::fs::read_dir("/proc/self/task").unwrap();
     let names = tasks.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("comm")).ok());
-    names.filter(|name| name.trim() == "gpuprof-watch").count()
+    names.filter(|name| name.trim() == wanted).count()
 }
 
 /// The bytes that this process has taken from `malloc`, libdcgm's among them.

@@ -28,6 +28,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("a_dead_engine_raises_no_sigpipe", a_dead_engine_raises_no_sigpipe),
         Test::new("an_exit_stops_sampling_before_nvml_ends", an_exit_stops_sampling_before_nvml_ends)
             .simulator_only(),
+        Test::new("an_exit_ends_the_threads_of_libdcgm", an_exit_ends_the_threads_of_libdcgm),
         Test::new("forgotten_guards_harm_nothing", forgotten_guards_harm_nothing).simulator_only(),
         Test::new("starts_and_stops_leak_nothing", starts_and_stops_leak_nothing)
             .simulator_only()
@@ -79,6 +80,20 @@ fn an_exit_stops_sampling_before_nvml_ends() -> Result {
     let watcher = dcp(Route::Nvml).start()?;
     assert!(sim::control::live("gpm sample") > 0);
     mem::forget(watcher);
+    Ok(())
+}
+
+/// One that hears of a dead engine while libdcgm's destructors run would crash the exit.
+fn an_exit_ends_the_threads_of_libdcgm() -> Result {
+    extern "C" fn check() {
+        eventually(|| threads_named("dcgm_ipc") == 0);
+    }
+    // SAFETY: the handler is a plain function, and a panic in it aborts.
+    unsafe { libc::atexit(check) };
+    let engine = Engine::on_socket(&[])?;
+    let _watcher = temperature(&engine).start()?;
+    assert_eq!(threads_named("dcgm_ipc"), 1);
+    drop(engine);
     Ok(())
 }
 

@@ -139,5 +139,9 @@ extern "C" fn stop_all() {
     threads.iter().for_each(|thread| thread.wake());
     let patience = threads.iter().map(patience).max().unwrap_or_default();
     let waited = ONE_RETIRED.wait_timeout_while(threads, patience, |threads| !threads.is_empty());
-    drop(waited.unwrap_or_else(PoisonError::into_inner));
+    let (threads, _) = waited.unwrap_or_else(PoisonError::into_inner);
+    // The list stays locked, so that no worker starts meanwhile.
+    if threads.iter().all(|thread| thread.target == Target::Nvml) {
+        super::dcgm::shut_down();
+    }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::CString;
 use std::ops::Deref;
-use std::sync::Once;
 use std::sync::atomic::Ordering;
+use std::sync::{Once, mpsc};
 use std::time::Duration;
-use std::{env, io, mem, ptr};
+use std::{env, io, mem, ptr, thread};
 
 use dcgm_sys::{
     DCGM_OPERATION_MODE_AUTO, DCGM_ST_CONNECTION_NOT_VALID, DCGM_ST_TIMEOUT, dcgmConnectV2Params_v2,
@@ -17,13 +17,16 @@ use crate::load::{self, Failure, Library, Reason, call};
 use crate::watch::threads;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long an exit waits for libdcgm's threads. They take milliseconds, unless another library has them in use.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+static CONNECTED: Once = Once::new();
 
 /// The owner of a [`Connection`]. The engine forgets all that a connection made when that closes.
 pub(super) struct Engine(Connection);
 
 impl Engine {
     pub(super) fn connect(address: &EngineAddress) -> Result<Self, Failure> {
-        static CONNECTED: Once = Once::new();
         let dcgm = load::dcgm()?;
         // libdcgm would retry a refused connection until its timeout.
         address.answers(CONNECT_TIMEOUT).map_err(|error| {
@@ -79,6 +82,17 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let _ = self.0.close();
     }
+}
+
+/// Ends the threads that libdcgm keeps once it has connected. Only for an exit, with every connection closed.
+///
+/// They close a connection after `dcgmDisconnect` has returned, and crash 3.x if they log beside its destructors.
+pub(in crate::watch) fn shut_down() {
+    let Some(Ok(dcgm)) = CONNECTED.is_completed().then(load::dcgm) else { return };
+    let (sender, done) = mpsc::channel();
+    // SAFETY: it takes no arguments.
+    let call = move || drop(sender.send(unsafe { call!(dcgm.dcgmShutdown()) }));
+    let _ = thread::Builder::new().spawn(call).map(|_| done.recv_timeout(SHUTDOWN_TIMEOUT));
 }
 
 /// What starting an engine changes: 3.x takes over SIGUSR2, and any release moves to `DCGM_HOME_DIR`.

@@ -13,6 +13,7 @@ use std::sync::Once;
 use dcgm_sys::{DCGM_ST_CONNECTION_NOT_VALID, DCGM_ST_NOT_SUPPORTED, DCGM_ST_TIMEOUT, dcgmReturn_t};
 
 use self::engine::Engine;
+pub(super) use self::engine::shut_down;
 use self::plan::Plan;
 use self::tap::{Buffer, EngineTap};
 use super::route::Target;
