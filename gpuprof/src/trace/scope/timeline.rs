@@ -1,5 +1,6 @@
 //! Which scope each thread was in, at any recent time.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -43,6 +44,8 @@ struct Thread {
     changes: VecDeque<Change>,
     /// Before the first change: whether there were others, now forgotten.
     forgot: bool,
+    /// Where the last search of `changes` ended. Records come nearly in order, so the next one mostly ends close by.
+    cursor: Cell<usize>,
 }
 
 impl Thread {
@@ -56,7 +59,13 @@ impl Thread {
     }
 
     fn at(&self, time: u64) -> (Place<'_>, Range<u64>) {
-        let next = self.changes.partition_point(|change| change.time <= time);
+        let is_past = |change: &Change| change.time <= time;
+        let follows = |&at: &usize| {
+            self.changes.get(at).is_some_and(is_past) && !self.changes.get(at + 1).is_some_and(is_past)
+        };
+        let near = (self.cursor.get().saturating_sub(3)..).take(8).find(follows);
+        let next = near.map_or_else(|| self.changes.partition_point(is_past), |at| at + 1);
+        self.cursor.set(next);
         let change = next.checked_sub(1).map(|at| &self.changes[at]);
         let place = match change {
             None if self.forgot => Place::Unknown,
