@@ -2,13 +2,6 @@
 
 pub struct Cuda {
     __library: ::libloading::Library,
-    pub cuGetErrorName: Result<
-        unsafe extern "C" fn(
-            error: CUresult,
-            pStr: *mut *const ::core::ffi::c_char,
-        ) -> CUresult,
-        ::libloading::Error,
-    >,
     pub cuInit: Result<
         unsafe extern "C" fn(Flags: ::core::ffi::c_uint) -> CUresult,
         ::libloading::Error,
@@ -28,20 +21,8 @@ pub struct Cuda {
         unsafe extern "C" fn(count: *mut ::core::ffi::c_int) -> CUresult,
         ::libloading::Error,
     >,
-    pub cuDeviceGetName: Result<
-        unsafe extern "C" fn(
-            name: *mut ::core::ffi::c_char,
-            len: ::core::ffi::c_int,
-            dev: CUdevice,
-        ) -> CUresult,
-        ::libloading::Error,
-    >,
     pub cuDeviceGetUuid_v2: Result<
         unsafe extern "C" fn(uuid: *mut CUuuid, dev: CUdevice) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuDeviceTotalMem_v2: Result<
-        unsafe extern "C" fn(bytes: *mut usize, dev: CUdevice) -> CUresult,
         ::libloading::Error,
     >,
     pub cuDeviceGetAttribute: Result<
@@ -104,19 +85,11 @@ pub struct Cuda {
         ) -> CUresult,
         ::libloading::Error,
     >,
-    pub cuThreadExchangeStreamCaptureMode: Result<
-        unsafe extern "C" fn(mode: *mut CUstreamCaptureMode) -> CUresult,
-        ::libloading::Error,
-    >,
     pub cuStreamIsCapturing: Result<
         unsafe extern "C" fn(
             hStream: CUstream,
             captureStatus: *mut CUstreamCaptureStatus,
         ) -> CUresult,
-        ::libloading::Error,
-    >,
-    pub cuStreamQuery: Result<
-        unsafe extern "C" fn(hStream: CUstream) -> CUresult,
         ::libloading::Error,
     >,
 }
@@ -134,19 +107,13 @@ impl Cuda {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
-        let cuGetErrorName = unsafe { __library.get(b"cuGetErrorName\0") }
-            .map(|sym| *sym);
         let cuInit = unsafe { __library.get(b"cuInit\0") }.map(|sym| *sym);
         let cuDriverGetVersion = unsafe { __library.get(b"cuDriverGetVersion\0") }
             .map(|sym| *sym);
         let cuDeviceGet = unsafe { __library.get(b"cuDeviceGet\0") }.map(|sym| *sym);
         let cuDeviceGetCount = unsafe { __library.get(b"cuDeviceGetCount\0") }
             .map(|sym| *sym);
-        let cuDeviceGetName = unsafe { __library.get(b"cuDeviceGetName\0") }
-            .map(|sym| *sym);
         let cuDeviceGetUuid_v2 = unsafe { __library.get(b"cuDeviceGetUuid_v2\0") }
-            .map(|sym| *sym);
-        let cuDeviceTotalMem_v2 = unsafe { __library.get(b"cuDeviceTotalMem_v2\0") }
             .map(|sym| *sym);
         let cuDeviceGetAttribute = unsafe { __library.get(b"cuDeviceGetAttribute\0") }
             .map(|sym| *sym);
@@ -175,23 +142,15 @@ impl Cuda {
         let cuMemAlloc_v2 = unsafe { __library.get(b"cuMemAlloc_v2\0") }.map(|sym| *sym);
         let cuMemFree_v2 = unsafe { __library.get(b"cuMemFree_v2\0") }.map(|sym| *sym);
         let cuMemsetD8_v2 = unsafe { __library.get(b"cuMemsetD8_v2\0") }.map(|sym| *sym);
-        let cuThreadExchangeStreamCaptureMode = unsafe {
-            __library.get(b"cuThreadExchangeStreamCaptureMode\0")
-        }
-            .map(|sym| *sym);
         let cuStreamIsCapturing = unsafe { __library.get(b"cuStreamIsCapturing\0") }
             .map(|sym| *sym);
-        let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }.map(|sym| *sym);
         Ok(Cuda {
             __library,
-            cuGetErrorName,
             cuInit,
             cuDriverGetVersion,
             cuDeviceGet,
             cuDeviceGetCount,
-            cuDeviceGetName,
             cuDeviceGetUuid_v2,
-            cuDeviceTotalMem_v2,
             cuDeviceGetAttribute,
             cuDevicePrimaryCtxRetain,
             cuDevicePrimaryCtxRelease_v2,
@@ -204,9 +163,7 @@ impl Cuda {
             cuMemAlloc_v2,
             cuMemFree_v2,
             cuMemsetD8_v2,
-            cuThreadExchangeStreamCaptureMode,
             cuStreamIsCapturing,
-            cuStreamQuery,
         })
     }
 }

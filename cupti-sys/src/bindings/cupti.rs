@@ -2,13 +2,6 @@
 
 pub struct Cupti {
     __library: ::libloading::Library,
-    pub cuptiGetResultString: Result<
-        unsafe extern "C" fn(
-            result: CUptiResult,
-            str_: *mut *const ::core::ffi::c_char,
-        ) -> CUptiResult,
-        ::libloading::Error,
-    >,
     pub cuptiGetVersion: Result<
         unsafe extern "C" fn(version: *mut u32) -> CUptiResult,
         ::libloading::Error,
@@ -119,14 +112,6 @@ pub struct Cupti {
         unsafe extern "C" fn(flag: u32) -> CUptiResult,
         ::libloading::Error,
     >,
-    pub cuptiActivityGetAttribute: Result<
-        unsafe extern "C" fn(
-            attr: CUpti_ActivityAttribute,
-            valueSize: *mut usize,
-            value: *mut ::core::ffi::c_void,
-        ) -> CUptiResult,
-        ::libloading::Error,
-    >,
     pub cuptiActivitySetAttribute: Result<
         unsafe extern "C" fn(
             attr: CUpti_ActivityAttribute,
@@ -141,32 +126,6 @@ pub struct Cupti {
     >,
     pub cuptiFinalize: Result<
         unsafe extern "C" fn() -> CUptiResult,
-        ::libloading::Error,
-    >,
-    pub cuptiActivityPushExternalCorrelationId: Result<
-        unsafe extern "C" fn(
-            kind: CUpti_ExternalCorrelationKind,
-            id: u64,
-        ) -> CUptiResult,
-        ::libloading::Error,
-    >,
-    pub cuptiActivityPopExternalCorrelationId: Result<
-        unsafe extern "C" fn(
-            kind: CUpti_ExternalCorrelationKind,
-            lastId: *mut u64,
-        ) -> CUptiResult,
-        ::libloading::Error,
-    >,
-    pub cuptiActivityFlushPeriod: Result<
-        unsafe extern "C" fn(time: u32) -> CUptiResult,
-        ::libloading::Error,
-    >,
-    pub cuptiActivityEnableDriverApi: Result<
-        unsafe extern "C" fn(cbid: CUpti_CallbackId, enable: u8) -> CUptiResult,
-        ::libloading::Error,
-    >,
-    pub cuptiActivityEnableRuntimeApi: Result<
-        unsafe extern "C" fn(cbid: CUpti_CallbackId, enable: u8) -> CUptiResult,
         ::libloading::Error,
     >,
     pub cuptiProfilerHostInitialize: Result<
@@ -352,8 +311,6 @@ impl Cupti {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
-        let cuptiGetResultString = unsafe { __library.get(b"cuptiGetResultString\0") }
-            .map(|sym| *sym);
         let cuptiGetVersion = unsafe { __library.get(b"cuptiGetVersion\0") }
             .map(|sym| *sym);
         let cuptiSubscribe = unsafe { __library.get(b"cuptiSubscribe\0") }
@@ -398,10 +355,6 @@ impl Cupti {
             .map(|sym| *sym);
         let cuptiActivityFlushAll = unsafe { __library.get(b"cuptiActivityFlushAll\0") }
             .map(|sym| *sym);
-        let cuptiActivityGetAttribute = unsafe {
-            __library.get(b"cuptiActivityGetAttribute\0")
-        }
-            .map(|sym| *sym);
         let cuptiActivitySetAttribute = unsafe {
             __library.get(b"cuptiActivitySetAttribute\0")
         }
@@ -409,26 +362,6 @@ impl Cupti {
         let cuptiSetThreadIdType = unsafe { __library.get(b"cuptiSetThreadIdType\0") }
             .map(|sym| *sym);
         let cuptiFinalize = unsafe { __library.get(b"cuptiFinalize\0") }.map(|sym| *sym);
-        let cuptiActivityPushExternalCorrelationId = unsafe {
-            __library.get(b"cuptiActivityPushExternalCorrelationId\0")
-        }
-            .map(|sym| *sym);
-        let cuptiActivityPopExternalCorrelationId = unsafe {
-            __library.get(b"cuptiActivityPopExternalCorrelationId\0")
-        }
-            .map(|sym| *sym);
-        let cuptiActivityFlushPeriod = unsafe {
-            __library.get(b"cuptiActivityFlushPeriod\0")
-        }
-            .map(|sym| *sym);
-        let cuptiActivityEnableDriverApi = unsafe {
-            __library.get(b"cuptiActivityEnableDriverApi\0")
-        }
-            .map(|sym| *sym);
-        let cuptiActivityEnableRuntimeApi = unsafe {
-            __library.get(b"cuptiActivityEnableRuntimeApi\0")
-        }
-            .map(|sym| *sym);
         let cuptiProfilerHostInitialize = unsafe {
             __library.get(b"cuptiProfilerHostInitialize\0")
         }
@@ -543,7 +476,6 @@ impl Cupti {
             .map(|sym| *sym);
         Ok(Cupti {
             __library,
-            cuptiGetResultString,
             cuptiGetVersion,
             cuptiSubscribe,
             cuptiSubscribe_v2,
@@ -562,15 +494,9 @@ impl Cupti {
             cuptiActivityGetNextRecord,
             cuptiActivityRegisterCallbacks,
             cuptiActivityFlushAll,
-            cuptiActivityGetAttribute,
             cuptiActivitySetAttribute,
             cuptiSetThreadIdType,
             cuptiFinalize,
-            cuptiActivityPushExternalCorrelationId,
-            cuptiActivityPopExternalCorrelationId,
-            cuptiActivityFlushPeriod,
-            cuptiActivityEnableDriverApi,
-            cuptiActivityEnableRuntimeApi,
             cuptiProfilerHostInitialize,
             cuptiProfilerHostDeinitialize,
             cuptiProfilerHostGetSupportedChips,
