@@ -1,21 +1,23 @@
-//! `gpuprof report`: summarises or converts a journal, such as a killed `gpuprof run` leaves.
+//! `gpuprof report`: summarises or converts journals, such as a killed `gpuprof run` leaves.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use gpuprof::Result;
-use gpuprof::trace::{Export, Journal, Sink, Summarizer};
+use gpuprof::trace::{Export, Info, Journal, Sink, Summarizer};
 
 use super::output::Output;
 use super::progress::Progress;
 use super::spool::{self, io_error};
+use super::{Rank, say};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A .gpuprof file
-    journal: PathBuf,
-    /// Save it as .json, .json.gz or .pftrace
+    /// A .gpuprof file for each process
+    #[arg(required = true, value_name = "JOURNAL")]
+    journals: Vec<PathBuf>,
+    /// Save each as .json, .json.gz or .pftrace
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Replace a file that exists
@@ -24,19 +26,33 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut summarizer = Summarizer::new();
-    match args.output.map(|path| Output::new(path, args.force)).transpose()? {
-        None => drop(replay(&args.journal, &mut summarizer, None)?),
-        Some(output) => {
-            output.check(false, None)?;
-            let folder = spool::create(Some(output.path()))?;
-            let draft = output.draft(folder.path());
-            replay(&args.journal, &mut summarizer, Some(&draft))?;
-            output.place(&draft, None, None)?;
-        }
+    let output = args.output.map(|path| Output::new(path, args.force)).transpose()?;
+    output.iter().try_for_each(|output| output.check(false, None))?;
+    let (mut summarizer, mut processes) = (Summarizer::new(), Vec::new());
+    // A process that was killed before its first write leaves an empty file.
+    for path in args.journals.iter().filter(|path| args.journals.len() == 1 || !is_empty(path)) {
+        let Info { rank, pid, .. } = *Journal::open(path)?.info();
+        processes.push((path, rank, pid));
+    }
+    for &(path, rank, pid) in &processes {
+        let Some(output) = &output else {
+            replay(path, &mut summarizer, None)?;
+            continue;
+        };
+        let folder = spool::create(Some(output.path()))?;
+        let draft = output.draft(folder.path());
+        replay(path, &mut summarizer, Some(&draft))?;
+        let shares_rank = processes.iter().filter(|other| other.1 == rank).count() > 1;
+        let rank = rank.map(|number| Rank { number, has_peers: processes.len() > 1 });
+        let saved = output.place(&draft, rank, shares_rank.then_some(pid))?;
+        say(format_args!("gpuprof: saved {}", saved.display()));
     }
     writeln!(std::io::stdout(), "{}", summarizer.summary()).map_err(crate::stdout_error)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn is_empty(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.len() == 0)
 }
 
 /// Gives a journal to the summarizer, and exports it to `file`. It says whether the GPU did any work.

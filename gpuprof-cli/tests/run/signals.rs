@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         test!(ctrl_c_reaches_the_program_and_leaves_a_trace),
         test!(the_program_may_handle_a_signal_and_go_on),
         test!(killing_gpuprof_leaves_a_journal_to_report),
+        test!(each_journal_of_a_killed_run_gets_a_file),
         test!(ignored_and_blocked_signals_are_inherited_as_they_were),
         test!(no_injected_thread_takes_the_programs_signals).simulator_only(),
     ]
@@ -74,6 +75,21 @@ fn the_program_may_handle_a_signal_and_go_on() {
     assert_eq!(folder.kernels("t.json"), ["vector_add"]);
 }
 
+fn report(folder: &Folder) -> Ended {
+    let report = r#""$0" report gpuprof-run-*/*/trace.gpuprof -o t.json"#;
+    end(folder.prepare(std::process::Command::new("sh")).args(["-c", report]).arg(sim::cli().get_program()))
+}
+
+fn each_journal_of_a_killed_run_gets_a_file() {
+    let folder = Folder::new();
+    let steps = r#"RANK=0 "$@" add:2; RANK=1 "$@" add:3; "$@" sub; "$@" sub; kill -9 $PPID"#;
+    end(&mut folder.command("-o t.json", script(steps)));
+    let ended = report(&folder);
+    assert!(ended.stdout.contains("vector_add") && ended.stdout.contains("vector_sub"), "{ended:?}");
+    assert_eq!(["t.rank0.json", "t.rank1.json"].map(|file| folder.kernels(file).len()), [2, 3]);
+    assert_eq!(folder.files().iter().filter(|file| file.starts_with("t.pid")).count(), 2);
+}
+
 fn killing_gpuprof_leaves_a_journal_to_report() {
     let folder = Folder::new();
     let (child, _) = start(&mut folder.command("-o t.json", program("add:3 hang")));
@@ -82,11 +98,7 @@ fn killing_gpuprof_leaves_a_journal_to_report() {
     let started = std::time::Instant::now();
     wait(child);
     assert!(started.elapsed().as_secs() < 60);
-    let report = r#""$0" report gpuprof-run-*/*/trace.gpuprof -o t.json"#;
-    let ended = end(folder
-        .prepare(std::process::Command::new("sh"))
-        .args(["-c", report])
-        .arg(sim::cli().get_program()));
+    let ended = report(&folder);
     assert!(ended.stdout.contains("cut short") && ended.stdout.contains("vector_add"), "{ended:?}");
     assert_eq!(folder.kernels("t.json").len(), 3);
 }
