@@ -59,5 +59,5 @@ pub use callbacks::{Callbacks, Domains};
 pub use counters::Counters;
 pub use doctor::doctor;
 pub use error::{Error, Result};
-pub use trace::{Trace, Tracer, scope, trace};
+pub use trace::{Scope, Trace, Tracer, scope, trace};
 pub use watch::{Field, Watch};

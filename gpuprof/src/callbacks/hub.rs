@@ -105,12 +105,15 @@ pub(crate) fn muted<T>(work: impl FnOnce() -> T) -> T {
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| match payload.downcast::<String>() {
         Ok(message) => *message,
-        Err(payload) => {
-            let message = payload.downcast_ref::<&str>().map_or("(no message)", |message| message).to_owned();
-            // Dropping an unknown payload could panic again.
-            std::mem::forget(payload);
-            message
-        }
+        Err(payload) => payload
+            .downcast::<&str>()
+            .map(|message| *message)
+            .unwrap_or_else(|unknown| {
+                // Dropping it could panic again.
+                std::mem::forget(unknown);
+                "(no message)"
+            })
+            .to_owned(),
     })
 }
 

@@ -42,7 +42,10 @@ impl<'a> Output<'a> {
                 let mode = earlier.map_or(0o666, |earlier| earlier.permissions().mode() & 0o777);
                 let mut builder = tempfile::Builder::new();
                 builder.prefix(".gpuprof-").suffix(".partial").permissions(Permissions::from_mode(mode));
-                let (file, temporary) = builder.tempfile_in(target.parent().unwrap_or(&target))?.into_parts();
+                let folder = target.parent().unwrap_or(&target);
+                // The error of a missing folder would else name the temporary file.
+                fs::metadata(folder)?;
+                let (file, temporary) = builder.tempfile_in(folder)?.into_parts();
                 (file, Some((temporary, target)))
             }
         };
