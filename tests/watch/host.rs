@@ -91,9 +91,8 @@ fn an_exit_ends_the_threads_of_libdcgm() -> Result {
     // SAFETY: the handler is a plain function, and a panic in it aborts.
     unsafe { libc::atexit(check) };
     let engine = Engine::on_socket(&[])?;
-    let _watcher = temperature(&engine).start()?;
+    temperature(&engine).start()?.finish()?;
     assert_eq!(threads_named("dcgm_ipc"), 1);
-    drop(engine);
     Ok(())
 }
 
