@@ -58,6 +58,8 @@ fn denial() {
     {
         assert!(error.to_string().contains(part) && format!("{error:?}").contains(part), "{error}");
     }
+    // This needs the driver's version, which only NVML tells on the simulator.
+    assert!(error.to_string().contains("PERFMON"), "{error}");
     let Err(Error::PermissionDenied(why)) = embed() else { panic!("DCGM was not denied") };
     assert_eq!((why.library(), why.status()), (Some(Library::Dcgm), Some(-29)));
 }

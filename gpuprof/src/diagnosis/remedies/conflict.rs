@@ -125,7 +125,8 @@ pub(super) fn subscriber(host: &Host<'_>, case: &Case<'_>) -> Advice {
 pub(super) fn in_process(case: &Case<'_>) -> Advice {
     Advice::new(format!("this cannot start beside {}", described(case, "another use of gpuprof"))).say(
         "Counters run alone: not beside other counters, a trace or an embedded watch. Finish \
-         or drop the first before you start the second.",
+         or drop the first before you start the second. One whose end timed out lasts until \
+         its kernels have ended.",
     )
 }
 

@@ -58,6 +58,13 @@ impl Gathering {
                 Err(_) => STRANDED.lock().unwrap_or_else(PoisonError::into_inner).push((source, thread)),
             }
         }
+        // NVML may tell its version only once it has started, which the search for GPUs has done by now.
+        if snapshot.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty())
+            && let Some(libraries) = &mut snapshot.libraries
+            && let Some(nvml) = libraries.nvml.as_mut().filter(|nvml| nvml.version.is_none())
+        {
+            nvml.version = installed(Library::Nvml).and_then(|nvml| nvml.version);
+        }
         snapshot
     }
 }
