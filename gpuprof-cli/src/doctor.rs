@@ -20,19 +20,16 @@ pub struct Args {
     /// Diagnose the facts in FILE, and try nothing here.
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
-    /// Give up after this long. A cold driver with many GPUs can need more.
-    #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds, conflicts_with = "from")]
+    /// Give up after this long, such as 10 or 500ms. A cold driver with many GPUs can need more.
+    #[arg(long, value_name = "TIME", default_value = "2", value_parser = timeout, conflicts_with = "from")]
     timeout: Duration,
     /// Makes this process one of the doctor's children.
     #[arg(long, hide = true)]
     probe: Option<String>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.trim().trim_end_matches('s').parse().ok().filter(|&number| number > 0.0);
-    number
-        .and_then(|number| Duration::try_from_secs_f64(number).ok())
-        .ok_or("give a number of seconds above 0")
+fn timeout(text: &str) -> Result<Duration, String> {
+    Some(crate::time(text)?).filter(|time| !time.is_zero()).ok_or("give a time above 0".into())
 }
 
 pub fn run(args: Args) -> gpuprof::Result<ExitCode> {

@@ -7,6 +7,7 @@ mod run;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anstyle::AnsiColor;
 use clap::{Parser, Subcommand};
@@ -59,4 +60,16 @@ pub fn main() -> ExitCode {
 /// The error for a failed write to standard output.
 fn stdout_error(source: std::io::Error) -> Error {
     Error::Io { path: "standard output".into(), source }
+}
+
+/// Seconds, or a number with a unit.
+fn time(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = text.trim().to_ascii_lowercase();
+    let time = match text.parse::<f64>() {
+        Ok(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Ok(_) => Err("give a time above 0".to_owned()),
+        Err(_) => humantime::parse_duration(&text).map_err(|error| error.to_string()),
+    };
+    time.and_then(|time| if time <= YEAR { Ok(time) } else { Err("the most is a year".to_owned()) })
 }

@@ -16,7 +16,7 @@ use crate::stdout_error;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Fields by id or name, with commas: 1001,1002 or gract,sm_active
+    /// Fields by id or name, with commas: 1001,1002 or 1001-1004 or gract,sm_active
     #[arg(short = 'e', long = "field-id", value_name = "IDS", required_unless_present = "list")]
     fields: Vec<String>,
     /// GPUs and MIG instances: 0,1 or i:7 or */* [default: those that this process may use]
@@ -70,7 +70,18 @@ fn number(text: &str) -> std::result::Result<u64, &'static str> {
 
 fn fields(list: &str) -> Result<Vec<Field>> {
     let names = list.split(|letter: char| matches!(letter, ',' | '\u{feff}') || letter.is_whitespace());
-    names.filter(|name| !name.is_empty()).map(str::parse).collect()
+    let range = |name: &str| {
+        let (first, last) = name.split_once('-')?;
+        Some(first.parse::<u16>().ok()?..=last.parse().ok()?).filter(|ids| !ids.is_empty())
+    };
+    let mut fields = Vec::new();
+    for name in names.filter(|name| !name.is_empty()) {
+        match range(name) {
+            Some(ids) => fields.extend(ids.map(Field::new)),
+            None => fields.push(name.parse()?),
+        }
+    }
+    Ok(fields)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -149,6 +160,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn ids_may_come_as_ranges() {
+        assert_eq!(fields("1001-1003,tenso").unwrap(), Field::DCP);
+        assert!(fields("1004-1001").is_err());
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]

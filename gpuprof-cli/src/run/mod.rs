@@ -38,10 +38,10 @@ pub struct Args {
     #[command(flatten)]
     counters: CounterArgs,
     /// Start this long after the command does, such as 30 or 500ms
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = crate::time)]
     delay: Option<Duration>,
     /// Stop after this long, and let the command run on
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = crate::time)]
     duration: Option<Duration>,
     /// The library to inject, in place of this binary
     #[arg(long, value_name = "FILE")]
@@ -88,17 +88,6 @@ struct Settings {
     from: SystemTime,
     until: Option<SystemTime>,
     is_windowed: bool,
-}
-
-/// Seconds, or a number with a unit.
-fn time(text: &str) -> std::result::Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    let text = text.trim().to_ascii_lowercase();
-    let time = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).map_err(|error| error.to_string()),
-        Err(_) => humantime::parse_duration(&text).map_err(|error| error.to_string()),
-    };
-    time.and_then(|time| if time <= YEAR { Ok(time) } else { Err("the most is a year".to_owned()) })
 }
 
 /// Standard output is the program's own, and a closed standard error must not end anything.

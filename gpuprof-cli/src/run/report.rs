@@ -28,22 +28,22 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let output = args.output.map(|path| Output::new(path, args.force)).transpose()?;
     output.iter().try_for_each(|output| output.check(false, None))?;
-    let (mut summarizer, mut processes) = (Summarizer::new(), Vec::new());
     // A process that was killed before its first write leaves an empty file.
-    for path in args.journals.iter().filter(|path| args.journals.len() == 1 || !is_empty(path)) {
-        let Info { rank, pid, .. } = *Journal::open(path)?.info();
-        processes.push((path, rank, pid));
-    }
-    for &(path, rank, pid) in &processes {
+    let paths = args.journals.iter().filter(|path| args.journals.len() == 1 || !is_empty(path));
+    let journals = paths.map(Journal::open).collect::<Result<Vec<_>>>()?;
+    let ranks: Vec<_> = journals.iter().map(|journal| journal.info().rank).collect();
+    let mut summarizer = Summarizer::new();
+    for journal in journals {
+        let Info { rank, pid, .. } = *journal.info();
         let Some(output) = &output else {
-            replay(path, &mut summarizer, None)?;
+            replay(journal, &mut summarizer, None)?;
             continue;
         };
         let folder = spool::create(Some(output.path()))?;
         let draft = output.draft(folder.path());
-        replay(path, &mut summarizer, Some(&draft))?;
-        let shares_rank = processes.iter().filter(|other| other.1 == rank).count() > 1;
-        let rank = rank.map(|number| Rank { number, has_peers: processes.len() > 1 });
+        replay(journal, &mut summarizer, Some(&draft))?;
+        let shares_rank = ranks.iter().filter(|&&other| other == rank).count() > 1;
+        let rank = rank.map(|number| Rank { number, has_peers: ranks.len() > 1 });
         let saved = output.place(&draft, rank, shares_rank.then_some(pid))?;
         say(format_args!("gpuprof: saved {}", saved.display()));
     }
@@ -56,8 +56,7 @@ fn is_empty(path: &Path) -> bool {
 }
 
 /// Gives a journal to the summarizer, and exports it to `file`. It says whether the GPU did any work.
-pub fn replay(journal: &Path, summarizer: &mut Summarizer, file: Option<&Path>) -> Result<bool> {
-    let mut journal = Journal::open(journal)?;
+pub fn replay(mut journal: Journal, summarizer: &mut Summarizer, file: Option<&Path>) -> Result<bool> {
     let worked = copy(&mut journal, summarizer, file);
     // Also after a failure, so that the summarizer keeps this process apart from the next.
     let mut info = journal.info().clone();

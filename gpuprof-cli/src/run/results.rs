@@ -1,15 +1,13 @@
 //! Turns the spool into the summary and the saved files.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::Path;
 
 use gpuprof::counters::Profile;
-use gpuprof::trace::Summarizer;
+use gpuprof::trace::{Journal, Summarizer};
 use gpuprof::{Error, Result};
 
 use super::output::Output;
-use super::spool::{Process, io_error};
+use super::spool::Process;
 use super::{CounterArgs, Settings, report, say};
 
 /// How many kernels' tables are printed where a file has them all.
@@ -30,13 +28,13 @@ pub fn present(settings: &Settings, output: Option<&Output>) -> Result<bool> {
         let outcome = if !settings.counters.metrics.is_empty() {
             let profile: Profile = process.counters.drain(..).collect();
             describe_counters(process, &profile, &settings.counters);
-            let worked = draft
-                .map_or(Ok(()), |draft| write_csv(&profile, &draft))
-                .map(|()| profile != Profile::default());
+            let worked =
+                draft.map_or(Ok(()), |draft| profile.save_csv(draft)).map(|()| profile != Profile::default());
             profiles.push(profile);
             worked
         } else if process.journal().metadata().is_ok_and(|journal| journal.len() > 0) {
-            report::replay(&process.journal(), &mut summarizer, draft.as_deref())
+            Journal::open(process.journal())
+                .and_then(|journal| report::replay(journal, &mut summarizer, draft.as_deref()))
         } else {
             Ok(false)
         };
@@ -79,10 +77,6 @@ pub fn present(settings: &Settings, output: Option<&Output>) -> Result<bool> {
         }
     }
     Ok(troubles == 0)
-}
-
-fn write_csv(profile: &Profile, path: &Path) -> Result<()> {
-    File::create(path).and_then(|file| profile.write_csv(file)).map_err(io_error(path))
 }
 
 /// What the tables cannot say of themselves.

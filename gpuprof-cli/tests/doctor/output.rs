@@ -79,6 +79,7 @@ fn bad_input() {
         (["--from", "/no/such/file"], 1, "/no/such/file"),
         (["--timeout", "0"], 2, "above 0"),
         (["--timeout", "nan"], 2, "above 0"),
+        (["--timeout", "1e30"], 2, "the most is"),
     ] {
         let output = doctor(&arguments).output().unwrap();
         assert_eq!(output.status.code(), Some(status), "{output:?}");
