@@ -22,6 +22,8 @@ pub fn tests() -> Vec<Test> {
         test!(the_last_subscription_frees_cupti).simulator_only(),
         test!(a_closure_outlives_a_drop_on_another_thread),
         test!(a_subscription_ends_inside_itself),
+        test!(an_idle_thread_keeps_no_closure_alive),
+        test!(a_launch_by_an_exiting_thread_is_reported),
         test!(subscribing_inside_a_callback_is_refused),
         test!(a_panic_is_reported_and_spares_the_others),
         test!(a_cuda_call_in_a_closure_does_not_recurse),
@@ -267,6 +269,41 @@ fn a_subscription_ends_inside_itself() {
     assert_eq!(calls.load(SeqCst), 1);
     eventually("freeing the closure", || Arc::strong_count(&calls) == 1);
     eventually("unsubscribing", || !sim::simulated() || control::live("subscriber") == 0);
+}
+
+fn an_idle_thread_keeps_no_closure_alive() {
+    let (gpu, barrier) = (Gpu::new(0), Barrier::new(2));
+    let (subscription, count) = count_launches();
+    let owners = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            gpu.launch("first", 1);
+            barrier.wait();
+            barrier.wait();
+        });
+        barrier.wait();
+        drop(subscription);
+        let owners = Arc::strong_count(&count);
+        barrier.wait();
+        owners
+    });
+    assert_eq!((count.load(SeqCst), owners), (1, 1));
+}
+
+fn a_launch_by_an_exiting_thread_is_reported() {
+    struct LaunchOnDrop(Gpu);
+    impl Drop for LaunchOnDrop {
+        fn drop(&mut self) {
+            self.0.launch("first", 1);
+        }
+    }
+    thread_local! {
+        // Made before gpuprof's own thread-locals, and so dropped after them.
+        static LAST: LaunchOnDrop = LaunchOnDrop(Gpu::new(0));
+    }
+    let (subscription, count) = count_launches();
+    std::thread::spawn(|| LAST.with(|last| last.0.launch("first", 1))).join().unwrap();
+    subscription.finish().unwrap();
+    assert_eq!(count.load(SeqCst), 2);
 }
 
 fn subscribing_inside_a_callback_is_refused() {

@@ -8,10 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwapOption;
 use cupti_sys::*;
 
-use super::{Context, Domains, Event, Handler, functions, lifeline};
+use super::{Context, Domains, Event, Handler, functions, lifeline, listeners};
 use crate::load::{self, Cupti, Failure, Library, Reason, call};
 
 /// Whole domains, and single `(domain, id)` calls.
@@ -73,8 +72,6 @@ impl Listener {
     }
 }
 
-/// A callback holds the list that it read until it returns, so a closure is never freed while it runs.
-static LISTENERS: ArcSwapOption<Vec<Arc<Listener>>> = ArcSwapOption::const_empty();
 /// Enabling callbacks is not thread-safe. No callback takes this lock, so CUPTI may wait for callbacks under it.
 static SUBSCRIBER: Mutex<Option<Subscriber>> = Mutex::new(None);
 /// CUPTI has finalised, which ends the subscriber.
@@ -151,24 +148,20 @@ unsafe extern "C" fn dispatch(_: *mut c_void, domain: CUpti_CallbackDomain, id: 
 /// `data` is what CUPTI passed with this domain and id.
 #[inline]
 unsafe fn deliver(domain: CUpti_CallbackDomain, id: u32, data: *const c_void) {
-    // The outer catch is for the destructors of closures whose subscription ended meanwhile.
-    let _ = catch(|| {
-        let listeners = LISTENERS.load();
-        // SAFETY: the caller's promise.
-        let (Some(listeners), Some(event)) = (&*listeners, unsafe { Event::new(domain, id, data) }) else {
-            return;
-        };
-        for listener in listeners.iter() {
-            for route in &listener.routes {
-                if route.selection.has(domain.0, id)
-                    && listener.live.load(Ordering::Relaxed)
-                    && let Err(message) = catch(|| (route.handler)(&event))
-                {
-                    listener.fail(Fault::Panic(message));
-                }
+    // SAFETY: the caller's promise.
+    let Some(event) = (unsafe { Event::new(domain, id, data) }) else { return };
+    let tell = |listener: &Listener| {
+        for route in &listener.routes {
+            if route.selection.has(domain.0, id)
+                && listener.live.load(Ordering::Relaxed)
+                && let Err(message) = catch(|| (route.handler)(&event))
+            {
+                listener.fail(Fault::Panic(message));
             }
         }
-    });
+    };
+    // This catch is for the destructors of closures whose subscription ended meanwhile.
+    let _ = catch(|| listeners::for_each(tell));
 }
 
 /// Listeners have let go of the context by now, unless they could not be told.
@@ -182,26 +175,14 @@ fn destroyed(context: CUcontext) {
 
 fn finalized(failure: Failure) {
     FINALIZED.store(true, Ordering::SeqCst);
-    for listener in listeners() {
+    for listener in listeners::all().iter() {
         listener.fail(Fault::Cupti(failure.clone()));
     }
     lifeline::cut(None, &failure);
 }
 
-fn listeners() -> Vec<Arc<Listener>> {
-    LISTENERS.load().as_deref().cloned().unwrap_or_default()
-}
-
-fn edit_listeners(edit: impl Fn(&mut Vec<Arc<Listener>>)) {
-    LISTENERS.rcu(|listeners| {
-        let mut listeners = listeners.as_deref().cloned().unwrap_or_default();
-        edit(&mut listeners);
-        Some(Arc::new(listeners))
-    });
-}
-
 pub(super) fn add(cupti: &'static Cupti, listener: &Arc<Listener>) -> Result<(), Failure> {
-    edit_listeners(|listeners| listeners.push(listener.clone()));
+    listeners::edit(|listeners| listeners.push(listener.clone()));
     reconcile(cupti).inspect_err(|_| drop(remove(listener)))
 }
 
@@ -210,16 +191,22 @@ pub(super) fn remove(listener: &Arc<Listener>) -> Result<(), Failure> {
         return Ok(());
     }
     listener.live.store(false, Ordering::Relaxed);
-    edit_listeners(|listeners| listeners.retain(|other| !Arc::ptr_eq(other, listener)));
+    listeners::edit(|listeners| listeners.retain(|other| !Arc::ptr_eq(other, listener)));
+    listeners::drop_outdated();
     let cupti = load::cupti()?;
     if inside_callback() {
         // Unsubscribing may wait for this very callback. Without a thread, the next change of listeners does it.
-        let _ = std::thread::Builder::new().name("gpuprof-end".into()).spawn(|| reconcile(cupti));
+        let _ = std::thread::Builder::new().name("gpuprof-end".into()).spawn(|| {
+            // Again, for a thread that was just returning from a callback.
+            listeners::drop_outdated();
+            reconcile(cupti)
+        });
         return Ok(());
     }
     let deadline = Instant::now() + Duration::from_secs(1);
     while Arc::strong_count(listener) > 1 && Instant::now() < deadline {
         std::thread::sleep(Duration::from_micros(50));
+        listeners::drop_outdated();
     }
     // Makes what the closures did visible to the caller: each list that held them was dropped with `Release`.
     std::sync::atomic::fence(Ordering::Acquire);
@@ -233,7 +220,7 @@ pub(super) fn remove(listener: &Arc<Listener>) -> Result<(), Failure> {
 /// No other thread may be in a CUDA or CUPTI call, and all GPU work must be complete and flushed.
 pub(crate) unsafe fn finalize(cupti: &'static Cupti) -> Result<(), Failure> {
     let mut subscriber = SUBSCRIBER.lock().unwrap_or_else(PoisonError::into_inner);
-    if !listeners().is_empty() {
+    if !listeners::all().is_empty() {
         return Err(Failure::in_process(Library::Cupti, "a gpuprof subscription, trace or counter profile"));
     }
     // SAFETY: the caller's promise.
@@ -247,7 +234,7 @@ fn reconcile(cupti: &'static Cupti) -> Result<(), Failure> {
     // Declared before the lock, so that a closure whose last owner this is gets dropped after the lock is released.
     let listeners;
     let mut slot = SUBSCRIBER.lock().unwrap_or_else(PoisonError::into_inner);
-    listeners = self::listeners();
+    listeners = listeners::all();
     if FINALIZED.swap(false, Ordering::SeqCst) {
         *slot = None;
     }

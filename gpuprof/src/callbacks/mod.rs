@@ -25,6 +25,7 @@ mod functions;
 mod hub;
 mod launch;
 mod lifeline;
+mod listeners;
 mod names;
 mod tracker;
 
