@@ -135,8 +135,8 @@ impl Raw {
 
     /// Enables the Range Profiler on a GPU's context, for [`METRIC`]. It stays enabled until the process ends.
     pub fn profiler(self, gpu: &Gpu) -> Result<Profiler> {
-        // This loads the nvperf libraries.
-        gpuprof::counters::Catalog::chips()?;
+        // This loads the nvperf libraries. The calls below give the status of any refusal.
+        let _ = gpuprof::counters::Catalog::for_device(0);
         gpu.stream.context().bind_to_thread()?;
         let (mut metrics, context) = ([METRIC.as_ptr()], gpu.stream.context().cu_ctx().cast());
         let names = metrics.as_mut_ptr();

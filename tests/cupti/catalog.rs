@@ -47,6 +47,9 @@ fn metrics_are_found_and_described() {
     assert_eq!(catalog.passes(["sm__ctas_launched.sum"]).unwrap(), 1);
     let both = "sm__throughput.avg.pct_of_peak_sustained_elapsed,gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed";
     assert!(catalog.passes([both]).unwrap() > 5);
+
+    // Loading that library would double the time of a search.
+    assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libnvperf_target"));
 }
 
 fn metrics_that_do_not_mix_are_named() {

@@ -48,7 +48,7 @@ unsafe fn all_owned(list: *const *const c_char, count: usize) -> Vec<String> {
 }
 
 pub(super) fn chips(cupti: &Cupti) -> Result<Vec<String>, Failure> {
-    load::load_nvperf(cupti);
+    load::load_nvperf_host(cupti);
     let mut params = CUpti_Profiler_Host_GetSupportedChips_Params::new();
     // SAFETY: the struct is sized, and on success holds a list of that length.
     unsafe {
@@ -74,7 +74,7 @@ impl Host {
         chip: &str,
         availability: Option<&[u8]>,
     ) -> Result<Self, Failure> {
-        load::load_nvperf(cupti);
+        load::load_nvperf_host(cupti);
         let inputs = (c_string(chip), availability.map(<[u8]>::to_vec));
         let mut params = CUpti_Profiler_Host_Initialize_Params {
             profilerType: CUPTI_PROFILER_TYPE_RANGE_PROFILER,

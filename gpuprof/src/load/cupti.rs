@@ -24,6 +24,9 @@ const SEARCH: Search = Search {
 /// From this release on, CUPTI crashes or refuses every call unless the driver works.
 const NEEDS_DRIVER: u32 = 130_200;
 
+const NVPERF_HOST: (&str, &str) = ("libnvperf_host.so", "NVPW_InitializeHost");
+const NVPERF_TARGET: (&str, &str) = ("libnvperf_target.so", "NVPW_InitializeTarget");
+
 static CUPTI: OnceCell<Cupti> = OnceCell::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -88,17 +91,26 @@ pub(crate) fn forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }
 
-/// Call before any profiler function. CUPTI opens these two by bare name, which finds them only if they are on the
-/// loader path or already loaded. Where they are missing, the profiler call itself reports it.
+/// Call before a `cuptiProfilerHost` function. Each nvperf library zeroes up to 100 MB as it loads, and through 13.1 those
+/// functions are known to need only one.
+pub(crate) fn load_nvperf_host(cupti: &Cupti) {
+    static ONCE: Once = Once::new();
+    if cupti.version >= NEEDS_DRIVER {
+        return load_nvperf(cupti);
+    }
+    ONCE.call_once(|| preload(cupti, NVPERF_HOST));
+}
+
+/// Call before any other profiler function.
 pub(crate) fn load_nvperf(cupti: &Cupti) {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        for (name, symbol) in
-            [("libnvperf_host.so", "NVPW_InitializeHost"), ("libnvperf_target.so", "NVPW_InitializeTarget")]
-        {
-            let _ = open(&cupti.path.with_file_name(name), symbol, 0);
-        }
-    });
+    ONCE.call_once(|| [NVPERF_HOST, NVPERF_TARGET].into_iter().for_each(|library| preload(cupti, library)));
+}
+
+/// CUPTI opens these by bare name, which finds them only if they are on the loader path or already loaded. Where one is
+/// missing, the profiler call itself reports it.
+fn preload(cupti: &Cupti, (name, symbol): (&str, &str)) {
+    let _ = open(&cupti.path.with_file_name(name), symbol, 0);
 }
 
 fn suits_driver(path: &Path) -> Result<(), String> {

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 pub use cuda::during_cuda_init;
 pub(crate) use cuda::{Cuda, cuda, inside_cuda_init};
-pub(crate) use cupti::{Cupti, cupti, cupti_file, cupti_offline, forked, load_nvperf};
+pub(crate) use cupti::{Cupti, cupti, cupti_file, cupti_offline, forked, load_nvperf, load_nvperf_host};
 pub(crate) use dcgm::{Dcgm, dcgm};
 pub use failure::Library;
 pub(crate) use failure::{Failure, Reason, check};
