@@ -1,5 +1,6 @@
 //! Gathers a value for each scope, its children's included, in bounded memory and linear time.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Scope;
@@ -22,8 +23,8 @@ struct Open<T> {
 
 #[derive(Clone, Debug, Default)]
 pub struct Rollup<T> {
-    /// By id, so that children come after their parents.
-    open: BTreeMap<u64, Open<T>>,
+    /// The newest first: children come before their parents, and a search meets the likeliest keys soonest.
+    open: BTreeMap<Reverse<u64>, Open<T>>,
     survivors: usize,
 }
 
@@ -36,7 +37,7 @@ impl<T: Merge> Rollup<T> {
 
     fn open(&mut self, scope: &Scope) -> &mut Open<T> {
         let new = || Open { scope: scope.clone(), total: T::default(), fresh: None, recent: false };
-        self.open.entry(scope.id()).or_insert_with(new)
+        self.open.entry(Reverse(scope.id())).or_insert_with(new)
     }
 
     /// Hands over the scopes that seem to be over, once enough have gathered.
@@ -53,7 +54,7 @@ impl<T: Merge> Rollup<T> {
 
     fn sweep(&mut self, keep_recent: bool, mut done: impl FnMut(&Scope, T)) {
         let mut kept = Vec::new();
-        while let Some((id, mut open)) = self.open.pop_last() {
+        while let Some((id, mut open)) = self.open.pop_first() {
             if let Some(fresh) = open.fresh.take() {
                 open.total.merge(&fresh);
                 if let Some(parent) = open.scope.parent() {
@@ -67,7 +68,7 @@ impl<T: Merge> Rollup<T> {
             }
         }
         self.survivors = kept.len();
-        self.open = kept.into_iter().rev().collect();
+        self.open = kept.into_iter().collect();
     }
 }
 

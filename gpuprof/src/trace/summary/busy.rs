@@ -3,7 +3,7 @@
 /// This many of the latest separate intervals are remembered, so that a late one can be placed exactly.
 const REMEMBERED: usize = 1 << 15;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Busy {
     /// Sorted, and apart from each other.
     merged: Vec<(u64, u64)>,
@@ -29,6 +29,10 @@ impl Busy {
             self.merge();
             self.forget(self.merged.len().saturating_sub(REMEMBERED));
         }
+        // A GPU with this much work will have more. Room costs nothing until it is written, and doubling costs copies.
+        if self.merged.len() >= REMEMBERED / 64 {
+            self.merged.reserve(2 * REMEMBERED - self.merged.len());
+        }
     }
 
     /// How many merged intervals end before any late one begins.
@@ -49,7 +53,7 @@ impl Busy {
     }
 
     fn forget(&mut self, count: usize) {
-        self.past = self.merged.drain(..count).fold(self.past, extend);
+        self.past = extend(self.past, self.merged.drain(..count).as_slice());
     }
 
     /// Busy and idle time.
@@ -57,16 +61,18 @@ impl Busy {
         let (settled, touched) = self.merged.split_at(self.untouched());
         let mut rest = Self { merged: touched.to_vec(), late: self.late.clone(), past: None };
         rest.merge();
-        let all = settled.iter().chain(&rest.merged).copied().fold(self.past, extend);
+        let all = extend(extend(self.past, settled), &rest.merged);
         all.map_or((0, 0), |(first, last, busy)| (busy, last - first - busy))
     }
 }
 
-/// For an interval too late to be placed, this takes it to have filled idle time.
-fn extend(past: Option<(u64, u64, u64)>, (start, end): (u64, u64)) -> Option<(u64, u64, u64)> {
+/// Adds intervals that are sorted and apart. Those too late to be placed are taken to have filled idle time.
+fn extend(past: Option<(u64, u64, u64)>, intervals: &[(u64, u64)]) -> Option<(u64, u64, u64)> {
+    let (Some(&(start, _)), Some(&(_, end))) = (intervals.first(), intervals.last()) else { return past };
+    let covered = intervals.iter().map(|(start, end)| end - start).sum();
     let (first, last, busy) = past.unwrap_or((start, start, 0));
     let (first, last) = (start.min(first), end.max(last));
-    Some((first, last, busy.saturating_add(end - start).min(last - first)))
+    Some((first, last, busy.saturating_add(covered).min(last - first)))
 }
 
 #[cfg(test)]

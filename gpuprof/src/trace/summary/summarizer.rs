@@ -52,8 +52,8 @@ impl Summarizer {
     pub(in crate::trace) fn add(&mut self, batch: &Batch) {
         let mut rows = vec![[UNSET; 2]; batch.names.len()];
         let mut in_scopes = vec![None::<u64>; batch.scopes.len()];
-        // Taken out of the map, since the next record is most likely of the same GPU.
-        let mut current: Option<(u32, Busy)> = None;
+        // The next record is most likely of the same GPU.
+        let mut current: Option<(u32, &mut Busy)> = None;
         for entry in &batch.entries {
             let (device, bytes) = match &entry.activity {
                 Activity::Kernel(kernel) => (kernel.queue.device, None),
@@ -65,49 +65,29 @@ impl Summarizer {
             let table = usize::from(bytes.is_some());
             let row = &mut rows[entry.name as usize][table];
             if *row == UNSET {
-                *row = self.find(table, &batch.names[entry.name as usize]);
+                *row = find(&mut self.by_name[table], &mut self.named, &batch.names[entry.name as usize]);
             }
-            let named = &mut self.named[*row];
-            named.stats.add(entry.nanoseconds());
+            let (named, nanoseconds) = (&mut self.named[*row], entry.nanoseconds());
+            named.stats.add(nanoseconds);
             if let Some(bytes) = bytes {
                 named.bytes = Some(named.bytes.unwrap_or(0).saturating_add(bytes));
             }
             if let Some(total) = in_scopes.get_mut(entry.scope as usize) {
-                *total = Some(total.unwrap_or(0).saturating_add(entry.nanoseconds()));
+                *total = Some(total.unwrap_or(0).saturating_add(nanoseconds));
             }
-            match &mut current {
-                Some((same, busy)) if *same == device => busy.add(entry.start, entry.end),
-                _ => {
-                    self.put_back(current.take());
-                    let busy = std::mem::take(self.busy.entry(device).or_default());
-                    current.insert((device, busy)).1.add(entry.start, entry.end);
-                }
-            }
+            let busy = match current {
+                Some((same, busy)) if same == device => busy,
+                _ => self.busy.entry(device).or_default(),
+            };
+            busy.add(entry.start, entry.end);
+            current = Some((device, busy));
         }
-        self.put_back(current);
+        self.busy.values_mut().for_each(Busy::compact);
         for (scope, total) in batch.scopes.iter().zip(in_scopes) {
             if let Some(total) = total {
                 self.scopes.add(scope, total);
             }
         }
-    }
-
-    fn put_back(&mut self, current: Option<(u32, Busy)>) {
-        if let Some((device, mut busy)) = current {
-            busy.compact();
-            self.busy.insert(device, busy);
-        }
-    }
-
-    #[inline(never)]
-    fn find(&mut self, table: usize, name: &Name) -> usize {
-        let table = &mut self.by_name[table];
-        let other = (table.is_full() && table.get(name).is_none()).then(|| Name::new("(other kernels)"));
-        let name = other.as_ref().unwrap_or(name);
-        table.get_or_insert_with(name, || {
-            self.named.push(Named { name: name.clone(), stats: Stats::default(), bytes: None });
-            self.named.len() - 1
-        })
     }
 
     fn gpu_times<'a>(&'a self, info: &'a Info) -> impl Iterator<Item = GpuTime> + 'a {
@@ -142,6 +122,16 @@ impl Summarizer {
             cut_short: self.cut_short || info.cut_short,
         }
     }
+}
+
+#[inline(never)]
+fn find(table: &mut NameTable<usize>, named: &mut Vec<Named>, name: &Name) -> usize {
+    let other = (table.is_full() && table.get(name).is_none()).then(|| Name::new("(other kernels)"));
+    let name = other.as_ref().unwrap_or(name);
+    table.get_or_insert_with(name, || {
+        named.push(Named { name: name.clone(), stats: Stats::default(), bytes: None });
+        named.len() - 1
+    })
 }
 
 impl Sink for Summarizer {
