@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::Activity;
-use super::batch::{Batch, Entry, NONE};
+use super::batch::{Batch, NONE};
 use super::scope::timeline::{Place, Timeline};
 
 /// Ids rise by one with each call, so the table holds the latest calls, this many. They wrap, so none is compared for order.
@@ -37,16 +37,17 @@ impl Calls {
     }
 }
 
-/// Whether the calls behind a batch's GPU work have all been seen. A call's record follows that of its kernel.
-pub fn is_ready(batch: &Batch, calls: &Calls) -> bool {
-    let seen = |entry: &Entry| entry.correlation == 0 || calls.get(entry.correlation).is_some();
-    // From the end, where the missing call nearly always is.
-    batch.entries.iter().rev().all(|entry| entry.activity.queue().is_none() || seen(entry))
-}
-
-/// Gives records their scopes; the program's own win over NVTX ranges. Returns for how much GPU work it could not.
-pub fn attribute(batch: &mut Batch, calls: &Calls, own: &Timeline, nvtx: &Timeline) -> u64 {
+/// Gives a decoded batch's records their scopes; the program's own win over NVTX ranges. Returns for how much GPU work
+/// it could not. If it `may_wait`, it gives up at GPU work whose call has not been seen, and must be run again.
+pub fn attribute(
+    batch: &mut Batch,
+    calls: &Calls,
+    own: &Timeline,
+    nvtx: &Timeline,
+    may_wait: bool,
+) -> Option<u64> {
     let Batch { entries, scopes, .. } = batch;
+    scopes.clear();
     let mut indexes = HashMap::<u64, u32>::default();
     // The index of a scope, or `None` if it is unknown, with the times at which that holds for the thread.
     let mut look_up = |thread, time| {
@@ -66,15 +67,23 @@ pub fn attribute(batch: &mut Batch, calls: &Calls, own: &Timeline, nvtx: &Timeli
         (thread, times, index)
     };
     let (mut last, mut unknown) = ((0, 0..0, None), 0);
-    for entry in entries.iter_mut().filter(|entry| !matches!(entry.activity, Activity::Call(_))) {
-        let index = calls.get(entry.correlation).and_then(|(thread, time)| {
-            if thread != last.0 || !last.1.contains(&time) {
-                last = look_up(thread, time);
+    // From the end, where a missing call nearly always is: a call's record follows that of its kernel.
+    for entry in entries.iter_mut().rev().filter(|entry| !matches!(entry.activity, Activity::Call(_))) {
+        let is_work = || entry.activity.queue().is_some();
+        let index = match calls.get(entry.correlation) {
+            Some((thread, time)) => {
+                if thread != last.0 || !last.1.contains(&time) {
+                    last = look_up(thread, time);
+                }
+                last.2
             }
-            last.2
+            None if may_wait && entry.correlation != 0 && is_work() => return None,
+            None => None,
+        };
+        entry.scope = index.unwrap_or_else(|| {
+            unknown += u64::from(is_work());
+            NONE
         });
-        entry.scope = index.unwrap_or(NONE);
-        unknown += u64::from(index.is_none() && entry.activity.queue().is_some());
     }
-    unknown
+    Some(unknown)
 }

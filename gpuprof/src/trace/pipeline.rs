@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::attribute::{Calls, attribute, is_ready};
+use super::attribute::{Calls, attribute};
 use super::batch::Batch;
 use super::cupti::decode::Decoder;
 use super::scope::log;
@@ -115,11 +115,8 @@ impl Pipeline {
         while let Some(held) = self.held.get(at) {
             let overdue = self.buffers - held.buffer > MAX_BUFFERS || now - held.decoded > MAX_WAIT;
             let markers_known = !self.wants_nvtx() || held.until <= settled;
-            if overdue || !self.has_scopes() || markers_known && is_ready(&held.batch, &self.calls) {
-                self.release_one(at, emit);
-            } else {
-                at += 1;
-            }
+            let is_released = (overdue || markers_known) && self.release_one(at, !overdue, emit);
+            at += usize::from(!is_released);
         }
     }
 
@@ -132,20 +129,23 @@ impl Pipeline {
     pub fn release_before(&mut self, time: u64, emit: &mut impl FnMut(Batch)) {
         self.apply_markers(time, emit);
         while let Some(at) = self.held.iter().position(|held| held.since < time) {
-            self.release_one(at, emit);
+            self.release_one(at, false, emit);
         }
     }
 
-    fn release_one(&mut self, at: usize, emit: &mut impl FnMut(Batch)) {
-        let Some(Held { mut batch, until, .. }) = self.held.remove(at) else { return };
-        self.apply_markers(until, emit);
+    /// Returns false if the batch `may_wait` for its calls, and has to.
+    fn release_one(&mut self, at: usize, may_wait: bool, emit: &mut impl FnMut(Batch)) -> bool {
+        self.apply_markers(self.held[at].until, emit);
         if self.has_scopes() {
-            let unknown = attribute(&mut batch, &self.calls, &self.own, &self.nvtx);
+            let batch = &mut self.held[at].batch;
+            let Some(unknown) = attribute(batch, &self.calls, &self.own, &self.nvtx, may_wait) else {
+                return false;
+            };
             if self.own.is_used() || self.nvtx.is_used() {
                 self.decoder.losses.unknown_scope += unknown;
             }
         }
-        emit(batch);
+        self.held.remove(at).map(|held| emit(held.batch)).is_some()
     }
 
     fn apply_markers(&mut self, before: u64, emit: &mut impl FnMut(Batch)) {
