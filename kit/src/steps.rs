@@ -84,7 +84,10 @@ pub fn all() -> Result<Vec<Step>> {
     let listed = |&(name, kind, seconds, _): &Entry| step(name.to_owned(), kind, seconds, sim::role(name));
     let mut steps: Vec<_> = STEPS.iter().map(listed).collect();
     for (name, path) in programs("tests")? {
-        steps.push(step(format!("tests-{name}"), Kind::Check, 180, Command::new(path)));
+        let mut command = Command::new(path);
+        // Failures are otherwise printed at the end, which a step that runs out of time never reaches.
+        command.arg("--nocapture");
+        steps.push(step(format!("tests-{name}"), Kind::Check, 180, command));
     }
     steps.extend(SLOW_STEPS.iter().map(listed));
     for (name, path) in programs("benches")? {
