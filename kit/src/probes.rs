@@ -6,19 +6,19 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::CudaContext;
 use sim::Holder;
 
 use crate::dcp::{HOPPER, dmon, highest};
 use crate::gpu::Gpu;
-use crate::raw::{METRIC, Raw};
+use crate::raw::{METRIC, Profiler, Raw};
 use crate::refusals::need_counters;
 use crate::steps::{attempt, logged};
 
 /// A refusal is as good an answer as a success.
 fn answer(attempt: Result<String>) -> Result<()> {
-    println!("{}", attempt.unwrap_or_else(|error| format!("no: {error}")));
+    println!("{}", attempt.unwrap_or_else(|error| format!("no: {error:#}")));
     Ok(())
 }
 
@@ -93,9 +93,11 @@ fn with_counters() -> Result<(Gpu, Raw)> {
 pub fn counters_beside_tracing() -> Result<()> {
     let (gpu, raw) = with_counters()?;
     raw.trace(true)?;
-    answer(raw.profiler(&gpu).and_then(|profiler| {
-        Ok(format!("{} of 1 blocks counted, {} of 1 kernels traced", profiler.count(&gpu)?.0, raw.flush()?.1))
-    }))
+    answer(raw.profiler(&gpu).and_then(|profiler| counted_and_traced(&gpu, raw, profiler)))
+}
+
+fn counted_and_traced(gpu: &Gpu, raw: Raw, profiler: Profiler) -> Result<String> {
+    Ok(format!("{} of 1 blocks counted, {} of 1 kernels traced", profiler.count(gpu)?.0, raw.flush()?.1))
 }
 
 pub fn counters_on_two_contexts() -> Result<()> {
@@ -103,8 +105,27 @@ pub fn counters_on_two_contexts() -> Result<()> {
     let second = Gpu::on(CudaContext::new_non_primary(0, 0)?)?;
     let on_first = raw.profiler(&first)?;
     answer(raw.profiler(&second).and_then(|on_second| {
-        Ok(format!("{} and {} of 1 blocks counted", on_first.count(&first)?.0, on_second.count(&second)?.0))
+        let first = on_first.count(&first).context("on the first")?.0;
+        Ok(format!(
+            "{first} and {} of 1 blocks counted",
+            on_second.count(&second).context("on the second")?.0
+        ))
     }))
+}
+
+pub fn ranges_after_restart() -> Result<()> {
+    let (gpu, raw) = with_counters()?;
+    let profiler = raw.profiler(&gpu)?;
+    profiler.launch(&gpu)?;
+    answer(
+        profiler.launch(&gpu).and_then(|()| Ok(format!("{} of 2 ranges were decoded", profiler.decode()?))),
+    )
+}
+
+pub fn tracing_beside_counters() -> Result<()> {
+    let (gpu, raw) = with_counters()?;
+    let profiler = raw.profiler(&gpu)?;
+    answer(raw.trace(true).and_then(|()| counted_and_traced(&gpu, raw, profiler)))
 }
 
 pub fn activity_fixture() -> Result<()> {

@@ -180,18 +180,31 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    /// Profiles one launch of one block. Returns the blocks counted, and the counter image.
-    pub fn count(self, gpu: &Gpu) -> Result<(f64, Vec<u8>)> {
-        let Self { raw, host, object, image, size } = self;
+    /// Starts the profiler, launches one block and stops it.
+    pub fn launch(&self, gpu: &Gpu) -> Result<()> {
+        let Self { raw, object, .. } = *self;
         gpu.stream.context().bind_to_thread()?;
         call!(raw.cuptiRangeProfilerStart CUpti_RangeProfiler_Start_Params { pRangeProfilerObject: object });
         gpu.run(1)?;
         call!(raw.cuptiRangeProfilerStop CUpti_RangeProfiler_Stop_Params { pRangeProfilerObject: object });
+        Ok(())
+    }
+
+    /// Decodes, and returns how many ranges the image then holds.
+    pub fn decode(&self) -> Result<usize> {
+        let Self { raw, object, image, size, .. } = *self;
         call!(raw.cuptiRangeProfilerDecodeData CUpti_RangeProfiler_DecodeData_Params { pRangeProfilerObject: object });
         let info = call!(raw.cuptiRangeProfilerGetCounterDataInfo CUpti_RangeProfiler_GetCounterDataInfo_Params {
             pCounterDataImage: image, counterDataImageSize: size
         });
-        ensure!(info.numTotalRanges > 0, "no range was recorded");
+        Ok(info.numTotalRanges)
+    }
+
+    /// Profiles one launch of one block. Returns the blocks counted, and the counter image.
+    pub fn count(self, gpu: &Gpu) -> Result<(f64, Vec<u8>)> {
+        self.launch(gpu)?;
+        ensure!(self.decode()? > 0, "no range was recorded");
+        let Self { raw, host, image, size, .. } = self;
         let (mut metrics, mut blocks) = ([METRIC.as_ptr()], f64::NAN);
         call!(raw.cuptiProfilerHostEvaluateToGpuValues CUpti_Profiler_Host_EvaluateToGpuValues_Params {
             pHostObject: host, pCounterDataImage: image, counterDataImageSize: size,

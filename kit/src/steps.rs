@@ -46,6 +46,8 @@ const STEPS: &[Entry] = &[
     ("unsubscribe-waits", Kind::Question, 15, probes::unsubscribe_waits),
     ("trace-after-finalize", Kind::Question, 15, probes::trace_after_finalize),
     ("counters-beside-tracing", Kind::Question, 15, probes::counters_beside_tracing),
+    ("tracing-beside-counters", Kind::Question, 15, probes::tracing_beside_counters),
+    ("ranges-after-restart", Kind::Question, 15, probes::ranges_after_restart),
     ("counters-on-two-contexts", Kind::Question, 15, probes::counters_on_two_contexts),
     ("activity-fixture", Kind::Question, 15, probes::activity_fixture),
     ("counter-fixture", Kind::Question, 15, probes::counter_fixture),
