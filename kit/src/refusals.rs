@@ -15,7 +15,7 @@ use crate::steps::{attempt, logged, stdout};
 const DENIED: i32 = 3;
 const CONFLICT: i32 = 4;
 
-/// Runs `callback_profiling` through `run`. Returns its exit status, and the calls that failed.
+/// Runs `callback_profiling` through `run`. Returns its exit status, and the CUPTI calls that failed.
 fn profile(run: impl FnOnce(&mut std::process::Command) -> Result<Output>) -> Result<(Option<i32>, String)> {
     // Another user has to be able to write the log.
     let folder = tempfile::tempdir()?;
@@ -27,7 +27,8 @@ fn profile(run: impl FnOnce(&mut std::process::Command) -> Result<Output>) -> Re
     let calls = fs::read_to_string(log)?;
     fs::write("calls.log", &calls)?;
     let failed = calls.lines().filter(|line| !line.ends_with(" 0")).filter_map(|line| line.split_once(' '));
-    Ok((output.status.code(), failed.map(|(_, call)| call).take(3).collect::<Vec<_>>().join(", ")))
+    let of_cupti = failed.filter_map(|(_, call)| call.strip_prefix("CUPTI "));
+    Ok((output.status.code(), of_cupti.take(3).collect::<Vec<_>>().join(", ")))
 }
 
 pub fn permission() -> Result<()> {

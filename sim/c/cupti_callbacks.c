@@ -137,8 +137,8 @@ static void on_event(CUpti_CallbackDomain domain, CUpti_CallbackId id, const voi
 }
 
 static void on_work(CUcontext context, const SimWork *work) {
-    sim_trace_work(work);
-    sim_profile_work(context, work);
+    /* As on an H100, a profiled kernel leaves no activity record, and no call says so. */
+    if (!sim_profile_work(context, work)) sim_trace_work(work);
 }
 
 __attribute__((constructor)) static void attach(void) {

@@ -2,7 +2,7 @@
 #include "counters.h"
 
 #if !SIM_HAS_RANGE_PROFILER
-void sim_profile_work(CUcontext context, const SimWork *work) {}
+bool sim_profile_work(CUcontext context, const SimWork *work) { return false; }
 void sim_end_profilers(void) {}
 #else
 #include <cupti_profiler_host.h>
@@ -51,7 +51,6 @@ CUptiResult cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params *p) {
     CUcontext context = p->ctx ?: sim_current();
     if (!SIM_ALIVE(context)) return CUPTI_ERROR_INVALID_CONTEXT;
     if (sim_text_setting("UNSUPPORTED")) return CUPTI_ERROR_NOT_SUPPORTED;
-    if (sim_traces(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)) return CUPTI_ERROR_NOT_COMPATIBLE;
     SIM_TRY(sim_reserve(context->device));
     SIM_LOCK(sim_driver_lock);
     Profiler profiler = p->pRangeProfilerObject = sim_new(&profilers, sizeof *profiler);
@@ -208,11 +207,13 @@ static void count(Profiler profiler, long index, const SimWork *work) {
 }
 
 /* Every kernel of the context is counted, whichever thread launched it. */
-void sim_profile_work(CUcontext context, const SimWork *work) {
-    if (!sim_profiles() || work->kind != SIM_KERNEL) return;
+bool sim_profile_work(CUcontext context, const SimWork *work) {
+    if (!sim_profiles() || work->kind != SIM_KERNEL) return false;
+    bool taken = false;
     SIM_LOCK(sim_driver_lock);
     SIM_EACH(Profiler, profiler, profilers) {
         if (!profiler->started || profiler->context_id != context->id) continue;
+        taken = true;
         for (int level = 0; level < profiler->depth; level++) count(profiler, profiler->open[level], work);
         if (profiler->config.range != CUPTI_AutoRange) continue;
         SIM_REQUIRE(strncmp(work->name, "nccl", 4), "%s waits for other kernels, so it hangs in an auto range", work->name);
@@ -220,6 +221,7 @@ void sim_profile_work(CUcontext context, const SimWork *work) {
         sim_break_captures(context);
         count(profiler, open_range(profiler, NULL), work);
     }
+    return taken;
 }
 
 CUptiResult cuptiRangeProfilerDecodeData(CUpti_RangeProfiler_DecodeData_Params *p) {

@@ -70,4 +70,5 @@ void sim_replay(void);
 /* Counters. */
 bool sim_profiles(void);
 void sim_end_profilers(void);
-void sim_profile_work(CUcontext context, const SimWork *work);
+/* Whether a profiler took the work. */
+bool sim_profile_work(CUcontext context, const SimWork *work);

@@ -93,6 +93,11 @@ static void count(bool user_ranges) {
     HOST(ConfigAddMetrics, host, metrics, 2);
     size_t config_size = HOST(GetConfigImageSize, host).configImageSize;
     uint8_t *config = HOST(GetConfigImage, host, config_size, malloc(config_size)).pConfigImage;
+    if (makes("traced")) {
+        OK(cuptiActivityRegisterCallbacks(lend, print_records));
+        OK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+        launch("idle", 4, NULL, 0);
+    }
     void *profiler = RANGE(Enable, context).pRangeProfilerObject;
     size_t size = RANGE(GetCounterDataSize, profiler, metrics, 2, 2, 2).counterDataSize;
     uint8_t *image = malloc(size);
@@ -117,6 +122,7 @@ static void count(bool user_ranges) {
         printf("range %s: %g, %g\n", HOST(GetRangeName, image, size, i, "/").pRangeName, values[0], values[2]);
     }
     RANGE(Disable, profiler);
+    if (makes("traced")) OK(cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
 }
 #endif
 

@@ -64,6 +64,13 @@ fn counters_follow_the_launches(cupti: Cupti) {
     assert!(client.says(&["count", "second"]).starts_with("cuptiRangeProfilerEnable: 26\nsecond: 1\n"));
 }
 
+/// What an H100 does with driver 580 and CUPTI 13.0.
+fn counters_meet_other_uses_as_on_an_h100() {
+    let client = Client::new(Node::h100(), Cupti::V13_0);
+    let alone = client.says(&["count"]);
+    assert_eq!(client.says(&["count", "traced"]), format!("{alone}kernel idle: 4 blocks, 104 ns\n"));
+}
+
 fn nodes_refuse_as_asked() {
     for (node, refusal) in [
         (Node::denied(), "cuptiRangeProfilerEnable: 35\n"),
@@ -106,6 +113,7 @@ fn a_recording_replaces_the_programs_work() {
 fn main() -> ExitCode {
     let mut tests = vec![
         Test::new("nodes_refuse_as_asked", nodes_refuse_as_asked),
+        Test::new("counters_meet_other_uses_as_on_an_h100", counters_meet_other_uses_as_on_an_h100),
         Test::new("mistakes_abort", mistakes_abort),
         Test::new("a_recording_replaces_the_programs_work", a_recording_replaces_the_programs_work),
     ];
