@@ -91,18 +91,19 @@ fn main() {
     group.finish();
 
     // Criterion times one member after another, and a machine drifts by more than the difference sought.
-    let mut best = [f64::MAX; MEMBERS.len()];
-    for _ in 0..50 {
+    let (mut best, began) = ([f64::MAX; MEMBERS.len()], Instant::now());
+    while began.elapsed().as_secs() < 2 {
         for (best, (_, subscribe)) in best.iter_mut().zip(MEMBERS) {
             let (_subscription, start) = (subscribe(), Instant::now());
-            (0..10_000).for_each(|_| _ = launch());
-            *best = best.min(start.elapsed().as_nanos() as f64 / 20_000.0);
+            (0..1000).for_each(|_| _ = launch());
+            *best = best.min(start.elapsed().as_nanos() as f64 / 2000.0);
         }
     }
     for ((name, _), time) in MEMBERS.iter().zip(best).skip(1) {
         println!(
-            "callbacks/{name} adds {:.1} ns to each raw callback (goal: 20; best of 50 interleaved rounds)",
-            time - best[0]
+            "callbacks/{name} adds {:.1} ns to a raw callback's {:.1} (goal: 20; best of interleaved rounds)",
+            time - best[0],
+            best[0]
         );
     }
 }
