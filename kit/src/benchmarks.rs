@@ -9,8 +9,8 @@ use sim::Ending;
 use crate::steps::argument;
 
 const ROUNDS: usize = 3;
-const OPTIONS: &str =
-    "--bench --output-format bencher --noplot --nresamples 1001 --warm-up-time 0.1 --measurement-time 0.3";
+const OPTIONS: &str = "--bench --output-format bencher --noplot --nresamples 1001 --sample-size 10 \
+                       --warm-up-time 0.1 --measurement-time 0.3";
 
 /// The name and value in each of criterion's lines, such as `test walk ... bench: 1,024 ns/iter (+/- 3)`.
 fn results(output: &str) -> impl Iterator<Item = (&str, f64)> {
@@ -19,6 +19,11 @@ fn results(output: &str) -> impl Iterator<Item = (&str, f64)> {
         let value = rest.split_once("bench:")?.1.split_whitespace().next()?;
         Some((name, value.replace(',', "").parse().ok()?))
     })
+}
+
+/// Times, instructions and bytes have no common baseline.
+fn has_baseline(name: &str) -> bool {
+    !name.starts_with("kernels")
 }
 
 /// Prints each member's best round as a ratio to that of the first member of its group.
@@ -42,6 +47,9 @@ pub fn benchmark() -> Result<()> {
                 None => best.push((name.to_owned(), value)),
             }
         }
+        if !best.iter().any(|(name, _)| has_baseline(name)) {
+            break;
+        }
     }
     if best.is_empty() {
         sim::ignore(format!("it measured nothing: {last_line}"));
@@ -49,10 +57,9 @@ pub fn benchmark() -> Result<()> {
     let groups =
         best.chunk_by(|(a, _), (b, _)| a.rsplit_once('/').map(|a| a.0) == b.rsplit_once('/').map(|b| b.0));
     let ratios = groups.flat_map(|group| {
-        // Times, instructions and bytes have no common baseline.
-        group.iter().map(|(name, value)| match name.starts_with("kernels") {
-            true => format!("{name} {value}"),
-            false => format!("{name} {:.2}x", value / group[0].1),
+        group.iter().map(|(name, value)| match has_baseline(name) {
+            true => format!("{name} {:.2}x", value / group[0].1),
+            false => format!("{name} {value}"),
         })
     });
     println!("{}", ratios.collect::<Vec<_>>().join(", "));
