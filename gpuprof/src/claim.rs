@@ -49,7 +49,7 @@ impl Claim {
     pub(crate) fn take(wanted: Use) -> Result<Self, Failure> {
         let rival = |held| Use::ALL.into_iter().find(|other| other.is_in(held) && other.excludes(wanted));
         let taken =
-            HELD.fetch_update(SeqCst, SeqCst, |held| rival(held).is_none().then(|| held + wanted.one()));
+            HELD.try_update(SeqCst, SeqCst, |held| rival(held).is_none().then(|| held + wanted.one()));
         let Some(other) = taken.err().and_then(rival) else { return Ok(Self(wanted)) };
         let library = if wanted == Use::EmbeddedWatch { Library::Dcgm } else { Library::Cupti };
         Err(Failure::in_process(library, other.describe()))

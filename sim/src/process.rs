@@ -50,11 +50,12 @@ fn this_binary() -> PathBuf {
     env::current_exe().expect("/proc is mounted")
 }
 
-/// The GPU kit is laid out like `target/debug`, so the same relative path serves both.
+/// A test is somewhere below the folder that holds the programs: `target/debug`, or the GPU kit.
 fn built(relative: &str) -> Command {
-    let path = this_binary().ancestors().nth(2).expect("tests are two levels down").join(relative);
-    assert!(path.exists(), "{} is missing: run `cargo build --bins --examples`", path.display());
-    Command::new(path)
+    let found = this_binary().ancestors().map(|folder| folder.join(relative)).find(|path| path.is_file());
+    Command::new(
+        found.unwrap_or_else(|| panic!("{relative} is missing: run `cargo build --bins --examples`")),
+    )
 }
 
 /// In a role: tells [`Holder::start`] that it is ready, then waits until the holder is dropped.

@@ -1,5 +1,6 @@
 //! The criterion measurements, by themselves and through whole runs of criterion.
 
+use std::assert_matches;
 use std::path::Path;
 use std::time::Duration;
 
@@ -150,13 +151,13 @@ fn a_launch_that_cannot_be_counted_is_an_error() {
 }
 
 fn only_counts_are_measurements() {
-    assert!(matches!(GpuCounter::new("dram__bytes.sum.per_second"), Err(Error::InvalidInput(_))));
-    assert!(matches!(GpuCounter::new("dram__byts.sum"), Err(Error::UnknownMetric { .. })));
+    assert_matches!(GpuCounter::new("dram__bytes.sum.per_second"), Err(Error::InvalidInput(_)));
+    assert_matches!(GpuCounter::new("dram__byts.sum"), Err(Error::UnknownMetric { .. }));
 }
 
 fn time_needs_no_permission_and_a_counter_does() {
     GpuTime::new().unwrap();
-    assert!(matches!(GpuCounter::new(BLOCKS), Err(Error::PermissionDenied(_))));
+    assert_matches!(GpuCounter::new(BLOCKS), Err(Error::PermissionDenied(_)));
 }
 
 fn identical_samples_show_no_change_and_then_a_regression() {

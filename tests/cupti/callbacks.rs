@@ -1,4 +1,5 @@
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::assert_matches;
 use std::cell::Cell;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -205,7 +206,7 @@ fn one_function_is_reported_with_its_status() {
 
 fn an_unknown_function_is_named() {
     let error = Callbacks::new().on_function("cuMemAloc", |_| {}).subscribe().unwrap_err();
-    assert!(matches!(&error, Error::InvalidInput(why) if why.contains("cuMemAloc")), "{error}");
+    assert_matches!(&error, Error::InvalidInput(why) if why.contains("cuMemAloc"));
 }
 
 fn subscriptions_coexist_and_end_in_any_order() {
@@ -313,7 +314,7 @@ fn subscribing_inside_a_callback_is_refused() {
     let subscription = callbacks.subscribe().unwrap();
     Gpu::new(0).launch("first", 1);
     subscription.finish().unwrap();
-    assert!(matches!(seen.lock().unwrap()[..], [Some(Error::InvalidInput(_))]));
+    assert_matches!(seen.lock().unwrap()[..], [Some(Error::InvalidInput(_))]);
 }
 
 fn a_panic_is_reported_and_spares_the_others() {
@@ -330,8 +331,8 @@ fn a_panic_is_reported_and_spares_the_others() {
     let (healthy, count) = count_launches();
     gpu.launch("first", 1);
     gpu.launch("second", 1);
-    assert!(matches!(broken.finish(), Err(Error::Panicked(message)) if message == "no first"));
-    assert!(matches!(vicious.check(), Err(Error::Panicked(_))));
+    assert_matches!(broken.finish(), Err(Error::Panicked(message)) if message == "no first");
+    assert_matches!(vicious.check(), Err(Error::Panicked(_)));
     healthy.finish().unwrap();
     assert_eq!(count.load(SeqCst), 2);
 }
@@ -403,7 +404,7 @@ fn a_second_subscriber_is_a_conflict() {
     // SAFETY: the pointers are valid, and the callback is for ever.
     assert_eq!(unsafe { cupti.cuptiSubscribe.as_ref().unwrap()(&mut handle, Some(ignore), null_mut()) }.0, 0);
     let error = Callbacks::new().on_launch(|_| {}).subscribe().unwrap_err();
-    assert!(matches!(error, Error::Conflict(_)), "{error}");
+    assert_matches!(error, Error::Conflict(_));
     // SAFETY: the handle is live.
     assert_eq!(unsafe { cupti.cuptiUnsubscribe.as_ref().unwrap()(handle) }.0, 0);
     count_launches().0.finish().unwrap();

@@ -1,5 +1,7 @@
 //! The catalog, on NVIDIA's own library with no driver.
 
+use std::assert_matches;
+
 use gpuprof::Error;
 use gpuprof::counters::{Catalog, MetricKind, Preset};
 use sim::{Cupti, Test};
@@ -55,10 +57,7 @@ fn metrics_are_found_and_described() {
 fn metrics_that_do_not_mix_are_named() {
     let error =
         Catalog::for_chip("GH100").unwrap().passes(["nvlrx__bytes.sum,sm__ctas_launched.sum"]).unwrap_err();
-    assert!(
-        matches!(&error, Error::InvalidInput(why) if why.contains("sm__ctas_launched.sum") && why.contains("NVLink")),
-        "{error}"
-    );
+    assert_matches!(&error, Error::InvalidInput(why) if why.contains("sm__ctas_launched.sum") && why.contains("NVLink"));
 }
 
 fn mistakes_get_the_nearest_names() {
@@ -73,7 +72,7 @@ fn mistakes_get_the_nearest_names() {
     for hopeless in ["zzzzzz", "a\0b", "é.é.é.é.é", &"x".repeat(1 << 20)] {
         assert!(nearest(hopeless).is_empty());
     }
-    assert!(matches!(Catalog::for_chip("H100"), Err(Error::InvalidInput(why)) if why.contains("GH100")));
+    assert_matches!(Catalog::for_chip("H100"), Err(Error::InvalidInput(why)) if why.contains("GH100"));
 }
 
 fn presets_schedule_on_every_chip() {

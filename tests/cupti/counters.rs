@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Barrier, mpsc};
 use std::time::Duration;
@@ -229,7 +230,7 @@ fn a_panic_in_the_sink_is_reported() {
     let gpu = Gpu::new(0);
     let profiling = Counters::new([BLOCKS]).stream(|_| panic!("full")).unwrap();
     (0..300).for_each(|_| gpu.launch("first", 1));
-    assert!(matches!(profiling.finish(), Err(Error::Panicked(message)) if message == "full"));
+    assert_matches!(profiling.finish(), Err(Error::Panicked(message)) if message == "full");
 }
 
 fn collectives_and_graphs_are_listed_as_skipped() {
@@ -298,7 +299,7 @@ fn an_endless_capture_times_out_and_frees_the_counters_later() {
         gpu.launch("first", 1);
         gpu.begin_capture()
     });
-    assert!(matches!(profile, Err(Error::Timeout { .. })), "{profile:?}");
+    assert_matches!(profile, Err(Error::Timeout { .. }));
     gpu.end_capture(capture);
     eventually("a later start", || Counters::new([BLOCKS]).start().is_ok());
 }
@@ -308,7 +309,7 @@ fn a_take_that_times_out_loses_nothing() {
     let profiling = Counters::new([BLOCKS]).timeout(Duration::from_secs(2)).start().unwrap();
     gpu.launch("first", 1);
     let capture = gpu.begin_capture();
-    assert!(matches!(profiling.take(), Err(Error::Timeout { .. })));
+    assert_matches!(profiling.take(), Err(Error::Timeout { .. }));
     gpu.end_capture(capture);
     std::thread::sleep(Duration::from_millis(100));
     assert_eq!(blocks(&profiling.finish().unwrap()), [("first", 1)]);
@@ -322,7 +323,7 @@ fn metric_names_are_taken_as_people_type_them() {
         profile.kernels()[0].values().iter().map(|(metric, _)| (metric.name(), metric.unit())).collect();
     assert_eq!(metrics, [(BLOCKS, "cta"), ("gpu__time_duration.sum", "nanosecond")]);
     assert_eq!(profile.kernels()[0].get(" SM__ctas_launched.sum"), Some(9.0));
-    assert!(matches!(Counters::new([" "]).start(), Err(Error::InvalidInput(_))));
+    assert_matches!(Counters::new([" "]).start(), Err(Error::InvalidInput(_)));
 }
 
 fn a_bad_metric_is_named_and_the_closure_still_runs() {
@@ -389,7 +390,7 @@ fn counters_run_beside_callbacks_but_not_beside_counters() {
     let (inner, outer) = Counters::new([BLOCKS])
         .per_kernel(|| Counters::new([BLOCKS]).per_kernel(|| gpu.launch("first", 3)).1);
     subscription.finish().unwrap();
-    assert!(matches!(inner, Err(Error::Conflict(_))), "{inner:?}");
+    assert_matches!(inner, Err(Error::Conflict(_)));
     assert_eq!(
         (blocks(&outer.unwrap()), launches.iter().collect()),
         (vec![("first", 3)], vec![Some([3, 1, 1])])
@@ -421,7 +422,7 @@ fn a_denied_node_gives_permission_denied() {
 
 fn a_busy_node_gives_conflict() {
     for error in refusals() {
-        assert!(matches!(error, Error::Conflict(_)), "{error}");
+        assert_matches!(error, Error::Conflict(_));
     }
 }
 
@@ -437,7 +438,7 @@ fn another_process_holds_the_counters_until_it_leaves() {
     let (holder, gpu) = (Holder::start(&mut sim::role("counter-holder")).unwrap(), Gpu::new(0));
     let profile = || Counters::new([BLOCKS]).per_kernel(|| gpu.launch("first", 2)).1;
     let refused = profile();
-    assert!(matches!(refused, Err(Error::Conflict(_))), "{refused:?}");
+    assert_matches!(refused, Err(Error::Conflict(_)));
     holder.release().unwrap();
     assert_eq!(blocks(&profile().unwrap()), [("first", 2)]);
 }
@@ -449,7 +450,7 @@ fn an_old_cupti_is_a_setup_error() {
 
 fn an_unsupported_gpu_says_so() {
     let error = Counters::new([BLOCKS]).start().unwrap_err();
-    assert!(matches!(error, Error::Unsupported(_)), "{error}");
+    assert_matches!(error, Error::Unsupported(_));
 }
 
 fn profiles_come_and_go_under_32_launching_threads() {

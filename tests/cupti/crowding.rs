@@ -1,5 +1,6 @@
 //! Profiles beside launches and captures that must stay out of them.
 
+use std::assert_matches;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -109,7 +110,7 @@ fn another_launch_gives_up_on_a_profiled_one_and_says_so() {
     let profiling = Counters::new([BLOCKS]).timeout(10 * SHORT).start().unwrap();
     during_a_launch(&gpu, "first", |_| gpu.launch("second", 1));
     let error = profiling.finish().unwrap_err();
-    assert!(matches!(&error, Error::Timeout { what, .. } if what.contains("another thread")), "{error}");
+    assert_matches!(&error, Error::Timeout { what, .. } if what.contains("another thread"));
 }
 
 fn a_capture_outwaits_a_profiled_launch() {

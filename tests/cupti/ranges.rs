@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use gpuprof::counters::Catalog;
 use gpuprof::{Counters, Error};
 use sim::{Cupti, Test, control};
@@ -63,7 +65,7 @@ fn work_that_differs_between_passes_is_an_error() {
         runs += 1;
         (0..runs).for_each(|_| ranges.range("step", || {}));
     });
-    assert!(matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("same ranges")), "{ranges:?}");
+    assert_matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("same ranges"));
 }
 
 fn ranges_past_the_limits_are_refused() {
@@ -76,7 +78,7 @@ fn ranges_past_the_limits_are_refused() {
     for (count, depth) in [(0, 1), (10_001, 1), (1, 33)] {
         let (_, ranges) =
             Counters::new([BLOCKS]).ranges(|ranges| (0..count).for_each(|_| nest(ranges, depth)));
-        assert!(matches!(ranges, Err(Error::InvalidInput(_))), "{ranges:?}");
+        assert_matches!(ranges, Err(Error::InvalidInput(_)));
     }
 }
 
@@ -86,7 +88,7 @@ fn a_context_destroyed_between_passes_is_an_error() {
         runs += 1;
         ranges.range("all", || gpu.take_if(|_| runs == 2).map(Gpu::destroy));
     });
-    assert!(matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("destroyed")), "{ranges:?}");
+    assert_matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("destroyed"));
 }
 
 fn a_capture_is_not_broken() {
@@ -96,7 +98,7 @@ fn a_capture_is_not_broken() {
         ranges.range("captured", || gpu.launch_on("first", 1, capture));
         gpu.end_capture(capture);
     });
-    assert!(matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("capture")), "{ranges:?}");
+    assert_matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("capture"));
 }
 
 fn a_panic_inside_a_range_frees_the_counters() {
@@ -118,7 +120,7 @@ fn a_launch_in_another_context_is_an_error_and_not_zero() {
         ranges.range("elsewhere", || one.launch("first", 2));
         other.launch("first", 3);
     });
-    assert!(matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("another context")), "{ranges:?}");
+    assert_matches!(&ranges, Err(Error::Incomplete(why)) if why.contains("another context"));
 
     let (_, ranges) = Counters::new([BLOCKS]).ranges(|ranges| {
         one.launch("first", 1);

@@ -1,5 +1,6 @@
 //! Profiles whose context, CUPTI or process ends at an awkward moment.
 
+use std::assert_matches;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
@@ -34,7 +35,7 @@ fn a_released_context_that_is_still_current_counts_as_none() {
     assert_eq!(blocks(&Counters::new([BLOCKS]).per_kernel(work).1.unwrap()), [("vector_add", 196)]);
     Counters::new([BLOCKS]).start().unwrap().finish().unwrap();
     let (_, ranges) = Counters::new([BLOCKS]).ranges(|ranges| ranges.range("all", work));
-    assert!(matches!(&ranges, Err(Error::InvalidInput(why)) if why.contains("context")), "{ranges:?}");
+    assert_matches!(&ranges, Err(Error::InvalidInput(why)) if why.contains("context"));
 }
 
 /// The simulator aborts on any use of a profiler whose context has gone.

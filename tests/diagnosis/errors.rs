@@ -1,5 +1,6 @@
 //! The library's errors, on the simulated node.
 
+use std::assert_matches;
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -119,7 +120,7 @@ fn hanging_nvml() {
     let _nvml = unsafe { libloading::Library::new(&library) }.unwrap();
 
     for _ in 0..20 {
-        assert!(matches!(take_counters(), Err(Error::PermissionDenied(_))));
+        assert_matches!(take_counters(), Err(Error::PermissionDenied(_)));
     }
     let names =
         fs::read_dir("/proc/self/task").unwrap().flat_map(|task| fs::read(task.unwrap().path().join("comm")));

@@ -1,5 +1,7 @@
 //! Snapshot files: what is refused, what is tolerated, and what is kept out of them.
 
+use std::assert_matches;
+
 use gpuprof::Error;
 use gpuprof::diagnosis::Snapshot;
 use gpuprof::doctor::Report;
@@ -40,7 +42,7 @@ fn what_is_no_snapshot_is_refused() {
     refused(r#"{"snapshot": 2, "files": 7}"#, "format 2 is newer");
     refused(format!(r#"{{"snapshot": 1, "x": {}"#, "[".repeat(1 << 20)), "malformed");
     refused(user().gpus(&[A100; 257]).0.to_string(), "256 GPUs");
-    assert!(matches!(Snapshot::load("/no/such/file"), Err(Error::Io { .. })));
+    assert_matches!(Snapshot::load("/no/such/file"), Err(Error::Io { .. }));
 }
 
 fn the_limit_is_16_mb() {

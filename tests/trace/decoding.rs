@@ -1,5 +1,6 @@
 //! Made-up records through NVIDIA's real libcupti, the decoder and the exporters.
 
+use std::assert_matches;
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
@@ -241,7 +242,7 @@ fn an_unknown_kind_is_counted() {
     buffers.kernel(c"before", 7, (1, 2), 0);
     buffers.full[0].extend([9999; 64]);
     let (batches, losses) = decode(&mut feed, &buffers);
-    assert!(matches!(batches[0].records().next().unwrap().activity, Activity::Kernel(_)));
+    assert_matches!(batches[0].records().next().unwrap().activity, Activity::Kernel(_));
     assert!(losses.unreadable_bytes >= 512, "{losses}");
 }
 

@@ -1,5 +1,6 @@
 //! Whatever goes wrong, the result says so, nothing is left behind, and a later trace works.
 
+use std::assert_matches;
 use std::io;
 
 use gpuprof::trace::{Batch, Tracer, scope, trace};
@@ -97,7 +98,7 @@ fn the_error_or_panic_of_a_sink_is_reported() {
     assert!(error.to_string().contains("no route"), "{error}");
     let panicking = SinkFn(|_: &Batch| panic!("a bug"));
     let error = Tracer::new().sink(panicking).run(|| gpu.launch("first", 1)).1.unwrap_err();
-    assert!(matches!(error, Error::Panicked(message) if message == "a bug"));
+    assert_matches!(error, Error::Panicked(message) if message == "a bug");
     assert_eq!(grids(&trace(|| gpu.launch("first", 2)).1.unwrap()), [2]);
 }
 

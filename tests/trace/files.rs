@@ -1,5 +1,6 @@
 //! Saving and streaming.
 
+use std::assert_matches;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -91,10 +92,10 @@ fn a_bad_name_or_place_is_refused_at_the_start() {
             .iter()
             .all(|n| matches!(start(n), Error::Io { .. }))
     );
-    assert!(matches!(Journal::open(folder.path().join("earlier.gpuprof")), Err(Error::InvalidInput(_))));
-    assert!(matches!(Tracer::new().kinds(Kinds::empty()).start(), Err(Error::InvalidInput(_))));
+    assert_matches!(Journal::open(folder.path().join("earlier.gpuprof")), Err(Error::InvalidInput(_)));
+    assert_matches!(Tracer::new().kinds(Kinds::empty()).start(), Err(Error::InvalidInput(_)));
     let summarised = Tracer::new().summary_only().run(|| ()).1.unwrap();
-    assert!(matches!(summarised.save(folder.path().join("empty.json")), Err(Error::InvalidInput(_))));
+    assert_matches!(summarised.save(folder.path().join("empty.json")), Err(Error::InvalidInput(_)));
     assert_eq!(names_in(folder.path()), ["earlier.gpuprof", "folder.json"]);
 }
 
@@ -111,7 +112,7 @@ fn a_full_disk_spoils_no_earlier_file() {
     for file in names.map(|name| folder.path().join(name)) {
         let streamed = Tracer::new().stream_to(&file).run(|| launch_many(&gpu, 20_000)).1.map(drop);
         for result in [kept.save(&file), streamed] {
-            assert!(matches!(&result, Err(Error::Io { path, .. }) if *path == file), "{result:?}");
+            assert_matches!(&result, Err(Error::Io { path, .. }) if *path == file);
         }
         assert_eq!(fs::read(&file).unwrap(), b"earlier");
     }

@@ -1,5 +1,6 @@
 //! What a trace holds.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use gpuprof::trace::{Activity, Kinds, Tracer, trace};
@@ -42,7 +43,7 @@ fn every_kind_is_recorded_from_before_cuda_starts() {
         |r: &gpuprof::trace::Record<'_>| r.correlation == kernel.correlation && r.name != kernel.name;
     let call = trace.records().find(is_its_call).unwrap();
     assert_eq!(call.name, "cuLaunchKernel");
-    assert!(matches!(call.activity, Activity::Call(call) if call.thread == crate::records::this_thread()));
+    assert_matches!(call.activity, Activity::Call(call) if call.thread == crate::records::this_thread());
 
     let count =
         |wanted: fn(&Activity) -> bool| trace.records().filter(|record| wanted(record.activity)).count();
@@ -158,12 +159,12 @@ fn it_runs_beside_callbacks_but_not_counters() {
         gpu.launch("first", 1);
         Counters::new(["sm__ctas_launched.sum"]).start().err()
     });
-    assert!(matches!(counters, Some(Error::Conflict(_))));
-    assert!(matches!(launches.try_recv(), Ok(Some(Error::InvalidInput(_)))));
+    assert_matches!(counters, Some(Error::Conflict(_)));
+    assert_matches!(launches.try_recv(), Ok(Some(Error::InvalidInput(_))));
     assert_eq!(grids(&traced.unwrap()), [1]);
     subscription.finish().unwrap();
     let _counters = Counters::new(["sm__ctas_launched.sum"]).start().unwrap();
-    assert!(matches!(trace(|| ()).1, Err(Error::Conflict(_))));
+    assert_matches!(trace(|| ()).1, Err(Error::Conflict(_)));
 }
 
 fn another_tool_is_a_conflict_and_the_work_still_runs() {

@@ -1,5 +1,6 @@
 //! A stop waits for launched work without synchronising, for a bounded time, and harms nothing.
 
+use std::assert_matches;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
@@ -234,7 +235,7 @@ fn tracing_starts_again_after_a_detach() {
             // SAFETY: there is no other thread of ours, and it is refused while a trace runs.
             unsafe { detach() }
         });
-        assert!(matches!(refused, Err(Error::Conflict(_))));
+        assert_matches!(refused, Err(Error::Conflict(_)));
         assert_eq!(grids(&traced.unwrap()), [blocks]);
         cu!(cuCtxSynchronize());
         // SAFETY: the GPU is idle, and there is no other thread of ours.

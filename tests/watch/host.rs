@@ -1,5 +1,6 @@
 //! An embedded engine leaves its host process as it was.
 
+use std::assert_matches;
 use std::time::{Duration, Instant};
 use std::{env, fs, mem, panic, ptr};
 
@@ -192,10 +193,7 @@ fn a_forked_child_exits() -> Result {
 fn a_forked_child_is_refused() -> Result {
     let engine = Engine::on_socket(&[])?;
     let is_refusal = |error: Option<Error>| {
-        assert!(
-            matches!(&error, Some(Error::Conflict(why)) if why.cause() == Cause::ForkedChild),
-            "{error:?}"
-        );
+        assert_matches!(&error, Some(Error::Conflict(why)) if why.cause() == Cause::ForkedChild);
     };
     for route in [Route::Nvml, Route::Embedded, through(&engine)] {
         let watcher = dcp(route.clone()).start()?;

@@ -1,5 +1,6 @@
 //! Which route a watch takes, and how it fails to take one.
 
+use std::assert_matches;
 use std::time::{Duration, Instant};
 
 use gpuprof::Error;
@@ -70,7 +71,7 @@ fn nothing_is_embedded_beside_an_engine() -> Result {
     isolate()?;
     let _engine = Engine::at("127.0.0.1:5555", &[("GPUPROF_SIM_DENIED", "1")])?;
     let error = Watch::new(Field::DCP).start().unwrap_err();
-    assert!(matches!(&error, Error::PermissionDenied(why) if why.status() == Some(-29)), "{error}");
+    assert_matches!(&error, Error::PermissionDenied(why) if why.status() == Some(-29));
     assert_eq!(sim::control::calls("profilingWatch"), 0);
     Ok(())
 }
@@ -85,9 +86,9 @@ fn a_named_engine_has_no_fallback() {
 
 fn nvml_refuses_what_it_lacks() {
     let error = dcp(Route::Nvml).start().unwrap_err();
-    assert!(matches!(error, Error::Unsupported(_)), "{error}");
+    assert_matches!(error, Error::Unsupported(_));
     let error = Watch::new([TEMPERATURE]).route(Route::Nvml).start().unwrap_err();
-    assert!(matches!(&error, Error::InvalidInput(text) if text.contains("150")), "{error}");
+    assert_matches!(&error, Error::InvalidInput(text) if text.contains("150"));
 }
 
 fn bad_requests_are_refused() -> Result {
@@ -102,7 +103,7 @@ fn bad_requests_are_refused() -> Result {
         (dcp(Route::Engine("no such host".into())), "no such host"),
     ] {
         let error = watch.start().unwrap_err();
-        assert!(matches!(&error, Error::InvalidInput(text) if text.contains(named)), "{error}");
+        assert_matches!(&error, Error::InvalidInput(text) if text.contains(named));
     }
     Ok(())
 }

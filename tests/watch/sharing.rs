@@ -1,5 +1,6 @@
 //! Who holds the counters, before Hopper.
 
+use std::assert_matches;
 use std::panic;
 use std::thread::sleep;
 
@@ -56,7 +57,7 @@ fn an_unprivileged_process_may_not_embed() -> Result {
 }
 
 fn a_hidden_holder_is_a_conflict() -> Result {
-    assert!(matches!(dcp(Route::Embedded).start(), Err(Error::Conflict(_))));
+    assert_matches!(dcp(Route::Embedded).start(), Err(Error::Conflict(_)));
     // Other fields need no counters.
     Ok(next(&mut Watch::new([TEMPERATURE]).every(FAST).route(Route::Embedded).start()?).map(drop)?)
 }
@@ -161,7 +162,7 @@ fn counters_run_under_a_pause() -> Result {
     // From Hopper on, DCP fields come from GPM, which takes no lock.
     if vectors.stream.context().compute_capability()?.0 < 9 {
         let error = blocks_launched(&mut vectors).unwrap_err();
-        assert!(matches!(&error, Error::Conflict(why) if why.remedy().contains("PauseDcgm")), "{error}");
+        assert_matches!(&error, Error::Conflict(why) if why.remedy().contains("PauseDcgm"));
     }
     let paused = PauseDcgm::at(engine.address())?;
     assert_eq!(blocks_launched(&mut vectors)?, Some(196.0));
@@ -176,10 +177,10 @@ fn counters_run_under_a_pause() -> Result {
 fn counters_and_an_embedded_watch_take_turns() -> Result {
     let mut vectors = Vectors::new()?;
     let watcher = start_or_ignore(dcp(Route::Embedded))?;
-    assert!(matches!(blocks_launched(&mut vectors), Err(Error::Conflict(_))));
+    assert_matches!(blocks_launched(&mut vectors), Err(Error::Conflict(_)));
     drop(watcher);
     assert_eq!(blocks_launched(&mut vectors)?, Some(196.0));
     let (during, _) = Counters::new(["sm__ctas_launched.sum"]).per_kernel(|| dcp(Route::Embedded).start());
-    assert!(matches!(during, Err(Error::Conflict(_))));
+    assert_matches!(during, Err(Error::Conflict(_)));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! What a reading holds.
 
+use std::assert_matches;
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -225,7 +226,7 @@ fn gpm_that_turns_busy_ends_the_watch() -> Result {
     assert_goes_on(&watcher);
     sim::control::fail("nvmlGpmSampleGet", 19, 0);
     let mut rest: Vec<_> = watcher.collect();
-    assert!(matches!(rest.pop(), Some(Err(Error::Conflict(_)))));
+    assert_matches!(rest.pop(), Some(Err(Error::Conflict(_))));
     assert_eq!(rest.pop().unwrap()?.get(Field::SM_ACTIVE), Some(&Value::Blank(Blank::Busy)));
     Ok(())
 }

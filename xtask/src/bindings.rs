@@ -66,7 +66,7 @@ fn base(scratch: &Path) -> Result<Builder> {
     Ok(bindgen::builder()
         .clang_args(["-isystem", String::from_utf8(builtin)?.trim()])
         .clang_macro_fallback_build_dir(scratch)
-        .rust_target("1.88".parse()?)
+        .rust_target(env!("CARGO_PKG_RUST_VERSION").parse()?)
         .rust_edition(bindgen::RustEdition::Edition2024)
         .formatter(Formatter::Prettyplease)
         .disable_header_comment()

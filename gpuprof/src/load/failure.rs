@@ -3,8 +3,8 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Write;
+use std::sync::LazyLock;
 
-use once_cell::sync::Lazy;
 use serde::{Deserialize, Serialize};
 
 /// One of NVIDIA's libraries.
@@ -80,7 +80,7 @@ impl Failure {
     }
 }
 
-static CALL_LOG: Lazy<Option<File>> = Lazy::new(|| {
+static CALL_LOG: LazyLock<Option<File>> = LazyLock::new(|| {
     let path = super::variable("GPUPROF_CALL_LOG")?;
     File::options().create(true).append(true).open(path).ok()
 });

@@ -17,8 +17,9 @@ static NVML: OnceCell<Nvml> = OnceCell::new();
 pub(crate) fn nvml() -> Result<&'static Nvml, Failure> {
     NVML.get_or_try_init(|| {
         let opened = open()?;
-        // SAFETY: it is NVML, whose functions have the declared signatures.
-        let table = unsafe { NvmlLib::from_library(opened.handle) }
+        // By path, since these bindings take the handles of another release of libloading.
+        // SAFETY: it is NVML, loaded for good, and its functions have the declared signatures.
+        let table = unsafe { NvmlLib::new(&opened.path) }
             .map_err(|error| not_loaded(Library::Nvml, vec![error.to_string()]))?;
         let nvml = Loaded { table, library: Library::Nvml, path: opened.path, version: 0 };
         // SAFETY: it takes no arguments.

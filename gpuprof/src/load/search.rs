@@ -1,5 +1,6 @@
 //! Picks one copy of a library among those installed, and opens it for good.
 
+use std::error::Error;
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -100,11 +101,15 @@ pub(super) fn open(path: &Path, symbol: &str, flags: i32) -> Result<Opened, Stri
     // SAFETY: the initialisers of NVIDIA's libraries have no preconditions, and with RTLD_NODELETE no finaliser runs
     // before exit. The caller's environment vouches for the path, as it does for every other library of the program.
     let handle = unsafe { Handle::open(Some(path), RTLD_LAZY | libc::RTLD_NODELETE | flags) };
-    let handle = handle.map_err(|error| error.to_string())?;
+    let handle = handle.map_err(loaders_words)?;
     // SAFETY: the symbol is used as an address only.
-    let address =
-        *unsafe { handle.get::<*const c_void>(symbol.as_bytes()) }.map_err(|error| error.to_string())?;
+    let address = *unsafe { handle.get::<*const c_void>(symbol) }.map_err(loaders_words)?;
     Ok(Opened { path: file_of(address).unwrap_or_else(|| path.to_owned()), handle })
+}
+
+/// The error itself only says which call failed; its source holds the text of `dlerror`.
+fn loaders_words(error: libloading::Error) -> String {
+    error.source().unwrap_or(&error).to_string()
 }
 
 fn file_of(address: *const c_void) -> Option<PathBuf> {

@@ -1,7 +1,9 @@
 //! What is known of each field: the DCP ones by heart, since NVML needs no libdcgm, and the rest from libdcgm.
 
+use std::sync::LazyLock;
+
 use dcgm_sys::{DCGM_FE_GPU_CI, DCGM_FE_GPU_I, DCGM_FT_BINARY, DCGM_FT_STRING, dcgm_field_meta_t, text};
-use once_cell::sync::{Lazy, OnceCell};
+use once_cell::sync::OnceCell;
 
 use super::EntityKind::{self, ComputeInstance, Gpu, GpuInstance};
 use super::{Field, FieldInfo};
@@ -40,7 +42,7 @@ pub(super) fn is_byte_rate(field: Field) -> bool {
 }
 
 pub(super) fn built_in() -> &'static [FieldInfo] {
-    static BUILT_IN: Lazy<[FieldInfo; 16]> = Lazy::new(|| {
+    static BUILT_IN: LazyLock<[FieldInfo; 16]> = LazyLock::new(|| {
         DCP.map(|(id, name, short_name, level, _)| FieldInfo {
             field: Field::new(id),
             name: name.to_owned(),

@@ -106,7 +106,7 @@ impl Writer {
 fn frame(frame: &Frame<'_>, out: &mut Out<'_>) -> io::Result<()> {
     let start = out.bytes.len();
     out.bytes.extend_from_slice(&[0; 4]);
-    *out.bytes = postcard::to_extend(frame, std::mem::take(out.bytes)).map_err(io::Error::other)?;
+    postcard::to_extend(frame, out.bytes).map_err(io::Error::other)?;
     let length = u32::try_from(out.bytes.len() - start - 4).map_err(io::Error::other)?;
     out.bytes[start..start + 4].copy_from_slice(&length.to_le_bytes());
     Ok(())

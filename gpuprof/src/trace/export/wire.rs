@@ -83,7 +83,7 @@ mod tests {
             let mut bytes = Vec::new();
             Wire(&mut bytes).raw(value);
             // Postcard's integers are the same varints.
-            assert_eq!(bytes, postcard::to_stdvec(&value).unwrap(), "{value:#x}");
+            assert_eq!(bytes, postcard::to_vec(&value).unwrap(), "{value:#x}");
         }
     }
 }
