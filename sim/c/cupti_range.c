@@ -21,7 +21,7 @@ struct CUpti_RangeProfiler_Object {
     const char *metrics;
     CUpti_RangeProfiler_SetConfig_Params config;
     size_t passes, pass;
-    bool started;
+    bool started, has_counters;
     /* CUPTI was finalised under it. */
     bool ended;
     /* Ranges that wait to be decoded. Those from `first_of_pass` on are recorded afresh by each pass. */
@@ -51,9 +51,12 @@ CUptiResult cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params *p) {
     CUcontext context = p->ctx ?: sim_current();
     if (!SIM_ALIVE(context)) return CUPTI_ERROR_INVALID_CONTEXT;
     if (sim_text_setting("UNSUPPORTED")) return CUPTI_ERROR_NOT_SUPPORTED;
-    SIM_TRY(sim_reserve(context->device));
+    /* As on an H100, a second profiler of one GPU is refused only at its start. */
+    bool first = !sim_reserved(context->device);
+    if (first) SIM_TRY(sim_reserve(context->device));
     SIM_LOCK(sim_driver_lock);
     Profiler profiler = p->pRangeProfilerObject = sim_new(&profilers, sizeof *profiler);
+    profiler->has_counters = first;
     profiler->context = context;
     profiler->context_id = context->id;
     profiler->device = context->device;
@@ -71,7 +74,7 @@ static void end(Profiler profiler) {
     profiler->ended = true;
     profiler->started = false;
     free(profiler->ranges);
-    sim_unreserve(profiler->device);
+    if (profiler->has_counters) sim_unreserve(profiler->device);
     sim_live("range profiler", -1);
 }
 
@@ -136,6 +139,8 @@ CUptiResult cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params *p) {
     PROFILER_CALL(Start);
     SIM_REQUIRE(profiler->passes, "a profiler was started before it was configured");
     SIM_REQUIRE(!profiler->started, "a profiler was started twice");
+    if (!profiler->has_counters) SIM_TRY(sim_reserve(profiler->device));
+    profiler->has_counters = true;
     SIM_LOCK(sim_driver_lock);
     /* NVIDIA's samples all decode after each stop, and nothing says that undecoded auto ranges survive a start. */
     if (profiler->config.range == CUPTI_AutoRange) profiler->count = profiler->dropped = 0;

@@ -98,6 +98,10 @@ static void count(bool user_ranges) {
         OK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
         launch("idle", 4, NULL, 0);
     }
+    if (makes("two-contexts")) {
+        RANGE(Enable, context);
+        OK(cuCtxCreate_v2(&context, 0, 0));
+    }
     void *profiler = RANGE(Enable, context).pRangeProfilerObject;
     size_t size = RANGE(GetCounterDataSize, profiler, metrics, 2, 2, 2).counterDataSize;
     uint8_t *image = malloc(size);

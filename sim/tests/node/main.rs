@@ -69,6 +69,7 @@ fn counters_meet_other_uses_as_on_an_h100() {
     let client = Client::new(Node::h100(), Cupti::V13_0);
     let alone = client.says(&["count"]);
     assert_eq!(client.says(&["count", "traced"]), format!("{alone}kernel idle: 4 blocks, 104 ns\n"));
+    assert_eq!(client.says(&["count", "two-contexts"]), "cuptiRangeProfilerStart: 26\n");
 }
 
 fn nodes_refuse_as_asked() {
