@@ -44,6 +44,5 @@ uint64_t sim_hash(const void *bytes, size_t size);
 /* Aborts unless cuptiProfilerInitialize has succeeded, since the real calls can crash. */
 void sim_require_profiler(const char *call);
 /* Takes and returns the counters of one GPU. The node's lock is held while any are taken. */
-bool sim_reserved(CUdevice device);
 CUptiResult sim_reserve(CUdevice device);
 void sim_unreserve(CUdevice device);

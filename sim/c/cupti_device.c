@@ -12,11 +12,9 @@ static int token;
 
 bool sim_profiles(void) { return reserved; }
 
-bool sim_reserved(CUdevice device) { return reserved & 1u << device; }
-
 CUptiResult sim_reserve(CUdevice device) {
     SIM_LOCK(lock);
-    if (sim_reserved(device)) return CUPTI_ERROR_HARDWARE_BUSY;
+    if (reserved & 1u << device) return CUPTI_ERROR_HARDWARE_BUSY;
     if (!reserved) token = sim_take_counters();
     if (token < 0) return token == SIM_DENIED ? CUPTI_ERROR_INSUFFICIENT_PRIVILEGES : CUPTI_ERROR_HARDWARE_BUSY;
     reserved |= 1u << device;

@@ -51,12 +51,8 @@ CUptiResult cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params *p) {
     CUcontext context = p->ctx ?: sim_current();
     if (!SIM_ALIVE(context)) return CUPTI_ERROR_INVALID_CONTEXT;
     if (sim_text_setting("UNSUPPORTED")) return CUPTI_ERROR_NOT_SUPPORTED;
-    /* As on an H100, a second profiler of one GPU is refused only at its start. */
-    bool first = !sim_reserved(context->device);
-    if (first) SIM_TRY(sim_reserve(context->device));
     SIM_LOCK(sim_driver_lock);
     Profiler profiler = p->pRangeProfilerObject = sim_new(&profilers, sizeof *profiler);
-    profiler->has_counters = first;
     profiler->context = context;
     profiler->context_id = context->id;
     profiler->device = context->device;
@@ -139,6 +135,7 @@ CUptiResult cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params *p) {
     PROFILER_CALL(Start);
     SIM_REQUIRE(profiler->passes, "a profiler was started before it was configured");
     SIM_REQUIRE(!profiler->started, "a profiler was started twice");
+    /* An H100 lets two contexts enable a profiler, and refuses a start. */
     if (!profiler->has_counters) SIM_TRY(sim_reserve(profiler->device));
     profiler->has_counters = true;
     SIM_LOCK(sim_driver_lock);

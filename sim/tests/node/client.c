@@ -98,10 +98,6 @@ static void count(bool user_ranges) {
         OK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
         launch("idle", 4, NULL, 0);
     }
-    if (makes("two-contexts")) {
-        RANGE(Enable, context);
-        OK(cuCtxCreate_v2(&context, 0, 0));
-    }
     void *profiler = RANGE(Enable, context).pRangeProfilerObject;
     size_t size = RANGE(GetCounterDataSize, profiler, metrics, 2, 2, 2).counterDataSize;
     uint8_t *image = malloc(size);
@@ -109,10 +105,15 @@ static void count(bool user_ranges) {
     RANGE(SetConfig, profiler, config_size, config, size, image, user_ranges ? CUPTI_UserRange : CUPTI_AutoRange,
           user_ranges ? CUPTI_UserReplay : CUPTI_KernelReplay, 8, 1, 1, 0, 1);
     if (makes("freed")) free(image);
-    if (makes("second")) printf("second: %d\n", WEXITSTATUS(system("exec /proc/$PPID/exe count")));
     size_t passes = 0;
     do {
         RANGE(Start, profiler);
+        if (makes("second")) printf("second: %d\n", WEXITSTATUS(system("exec /proc/$PPID/exe count")));
+        if (makes("two-contexts")) {
+            mistake = "";
+            OK(cuCtxCreate_v2(&context, 0, 0));
+            count(user_ranges);
+        }
         if (user_ranges) RANGE(PushRange, profiler, "all");
         for (int blocks = 5; blocks < 8; blocks++) launch(makes("nccl") ? "ncclAllReduce" : "idle", blocks, NULL, 0);
         if (user_ranges) RANGE(PopRange, profiler);

@@ -61,7 +61,7 @@ fn counters_follow_the_launches(cupti: Cupti) {
         "replayed as needed: 1\ndropped: 1\nrange 0: 5, nan\nrange 1: 6, nan\n"
     );
     assert_eq!(client.says(&["ranges"]), "replayed as needed: 1\ndropped: 0\nrange all: 18, nan\n");
-    assert!(client.says(&["count", "second"]).starts_with("cuptiRangeProfilerEnable: 26\nsecond: 1\n"));
+    assert!(client.says(&["count", "second"]).starts_with("cuptiRangeProfilerStart: 26\nsecond: 1\n"));
 }
 
 /// What an H100 does with driver 580 and CUPTI 13.0.
@@ -74,8 +74,8 @@ fn counters_meet_other_uses_as_on_an_h100() {
 
 fn nodes_refuse_as_asked() {
     for (node, refusal) in [
-        (Node::denied(), "cuptiRangeProfilerEnable: 35\n"),
-        (Node::busy(), "cuptiRangeProfilerEnable: 26\n"),
+        (Node::denied(), "cuptiRangeProfilerStart: 35\n"),
+        (Node::busy(), "cuptiRangeProfilerStart: 26\n"),
         (Node::h100().fail("cuLaunchKernel", 719, 3), "cuLaunchKernel: 719\n"),
         (Node::h100().env("CUDA_VISIBLE_DEVICES", ""), "cuInit: 100\n"),
     ] {
